@@ -2,15 +2,23 @@
 
 import html
 import json
-import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
-from released_utils import FORMAT1, IMAGE_COUNT, create_spec, read_rows, read_summary, select_keys
+from released_utils import (
+    FORMAT1,
+    IMAGE_COUNT,
+    assert_stored_results_kept,
+    assert_tables_match,
+    count_statistics,
+    create_spec,
+    read_rows,
+    read_summary,
+    requires_stored_weights,
+    select_keys,
+)
 
 import dpo_lightning as dpo
 
@@ -20,52 +28,11 @@ RATE_KINDS = ["clean_accuracy", "success", "success_on_correct"]
 FIGURES = {"optimize": {"search"}, "sweep": {"magnitude", "models", "decay", "example-Noise-amplitude"}}
 CLEAN_COLUMNS = ["image", "model", "split", "label", "clean_pred", "target", "target_is_label", "white_box", "file"]
 
-requires_stored_weights = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
-    reason="without AVX2, torch.randn gives tiny.Net weights whose hash differs from the stored one",
-)
-
 
 @pytest.fixture(autouse=True)
 def copy_fixtures(tmp_path, monkeypatch):
     shutil.copytree(FORMAT1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-
-
-def find_numbers(text):
-    return re.findall(r"[-+]?\d+(?:[./]\d+)?", text)
-
-
-def count_statistics(text):
-    """Count the decimal numbers and the `hits/total` fractions in `text`."""
-    return Counter(re.findall(r"\d+[./]\d+", text))
-
-
-def assert_tables_match(directory, name):
-    paths = sorted((FORMAT1 / "expected" / name).glob("*.csv"))
-    assert len(paths) >= 2
-    for path in paths:
-        expected_rows, rows = read_rows(path), read_rows(directory / path.name)
-        for row, expected in zip(rows, expected_rows, strict=True):
-            assert {key: find_numbers(row[key]) for key in expected} == {
-                key: find_numbers(cell) for key, cell in expected.items()
-            }
-        assert (directory / path.name).with_suffix(".md").stat().st_size > 0
-        assert (directory / path.name).with_suffix(".tex").stat().st_size > 0
-
-
-def assert_stored_results_kept(run, name):
-    stored, stored_rows = read_summary(FORMAT1 / name), read_rows(FORMAT1 / name / "results.csv")
-    rows = {(row["split"], row["model"], row["image"]): row for row in run.results()}
-    for expected in stored_rows:
-        assert select_keys(rows[expected["split"], expected["model"], expected["image"]], expected) == expected
-    models = {model["model"]: model for model in run.summary["models"]}
-    for expected in stored["models"]:
-        assert select_keys(models[expected["model"]], expected) == expected
-    for key in stored.keys() & {"format", "command", "data", "attack", "gradients", "perturbation", "search", "zoos"}:
-        assert select_keys(run.summary[key], stored[key]) == stored[key]
-    for path in (FORMAT1 / name).glob("*/*.png"):
-        assert (run.path / path.parent.name / path.name).read_bytes() == path.read_bytes()
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -98,7 +65,7 @@ def test_run_str_on_format1_prints_every_released_statistic(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_report_on_format1_writes_released_tables_figures_and_gallery(cli, name):
     cli("report", name)
-    assert_tables_match(Path(name, "tables"), name)
+    assert_tables_match(Path(name, "tables"), FORMAT1 / "expected" / name)
     page = html.unescape(Path(name, "report.html").read_text(encoding="utf-8"))
     gallery_size = 0 if name == "sweep" else IMAGE_COUNT
     assert page.count("data:image/") >= len(FIGURES.get(name, ())) + 2 * gallery_size
@@ -109,7 +76,7 @@ def test_report_on_format1_writes_released_tables_figures_and_gallery(cli, name)
 
 def test_report_on_several_format1_runs_writes_released_comparison(cli):
     cli("report", "predict", "optimize", "third_party", "--output", "comparison")
-    assert_tables_match(Path("comparison/tables"), "comparison")
+    assert_tables_match(Path("comparison/tables"), FORMAT1 / "expected/comparison")
     assert "14.3" in Path("comparison/report.html").read_text(encoding="utf-8")
 
 
@@ -126,7 +93,7 @@ def test_evaluate_on_format1_without_data_adds_model_and_keeps_results(name):
     # This model has the weights of the stored net2, so the stored rows are its reference.
     spec = create_spec(2) | {"name": "added"}
     run = dpo.evaluate(name, dpo.Zoo(None, None, spec), trainer=dpo.Trainer("cpu"))
-    assert_stored_results_kept(run, name)
+    assert_stored_results_kept(run, FORMAT1 / name)
     assert len(run.results()) == len(read_rows(FORMAT1 / name / "results.csv")) + IMAGE_COUNT
     added, reference = (
         [(row["image"], row["clean_pred"], row["adv_pred"], row["success"]) for row in rows if row["model"] == model]
@@ -140,7 +107,7 @@ def test_evaluate_on_format1_without_data_adds_model_and_keeps_results(name):
 def test_evaluate_on_format1_with_defence_scores_stored_models(cli, name):
     cli("evaluate", name, "--zoo.defence=bits:8", "--trainer.accelerator=cpu")
     run = dpo.Run(name)
-    assert_stored_results_kept(run, name)
+    assert_stored_results_kept(run, FORMAT1 / name)
     # Eight bits per channel leave every image unchanged.
     for key in ("net1", "net2", "net3", "test"):
         assert run.rate(f"{key}+bits:8") == run.rate(key)
