@@ -11,6 +11,7 @@ from .core.goal import Goal
 from .core.label_free import LogitDistance
 from .core.losses import CrossEntropy, Logit, LogitMargin, Loss, Margin
 from .core.norms import L2, Linf, Norm
+from .core.protocol import BaseAttack
 from .core.refinements import BPA, CFM, FPR, PNA, SGM, TGR, FeatureDecay, Ghost, GradientBlur, LinBP, Refinement
 from .core.transforms import (
     BSR,
@@ -61,6 +62,7 @@ __version__: str
 __all__ = [
     "BFA", "BPA", "BSR", "CFM", "DEM", "DIM", "FIA", "FPR", "GI", "GRA", "ILPD", "L2", "MEF", "NAA", "OPS", "PGN",
     "PNA", "S4ST", "SGM", "SIA", "SIM", "SSIM", "STM", "TGR", "TIM", "Admix", "Affine", "Attack", "BatchTransform",
+    "BaseAttack",
     "Benchmark", "BlockShuffle", "Chain", "ColorJitter", "Config",
     "Copy", "CopyBatch", "CrossEntropy", "DeCoWA", "FeatureDecay", "GateError", "Ghost", "Goal", "GradientBlur",
     "ImageData", "ImageTransform", "InputError", "LinBP", "Linf", "Logit", "LogitDistance", "LogitMargin", "Loss",

@@ -17,9 +17,10 @@ from dpo_lightning.data.holdout import TuningRecord
 from dpo_lightning.data.labels import Target, create_targets, validate_class_range
 from dpo_lightning.data.sources import is_run_directory, validate_output_directory
 from dpo_lightning.engine.batches import ImageReader, get_probe_images
-from dpo_lightning.engine.context import RunSpec, create_manifest, get_data_identity, open_run
+from dpo_lightning.engine.context import RunSpec, open_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
+from dpo_lightning.engine.identity import create_manifest, get_data_identity
 from dpo_lightning.engine.label_space import find_reference_victim, select_victims
 from dpo_lightning.engine.model_cache import ModelCache
 from dpo_lightning.engine.module import Prediction

@@ -10,19 +10,17 @@ from torch import Tensor
 
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.goal import Goal
-from dpo_lightning.core.rng import SAMPLER_VERSION
 from dpo_lightning.data.labels import validate_class_range
 from dpo_lightning.data.sources import validate_output_directory
 from dpo_lightning.engine.batches import get_probe_images
 from dpo_lightning.engine.context import (
     RunSpec,
-    create_manifest,
-    get_data_identity,
     get_unique_specs,
     open_run,
 )
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext
+from dpo_lightning.engine.identity import identify_attack_run, locate_run
 from dpo_lightning.engine.label_space import plan_zoo
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.engine.run_cache import RunCache
@@ -30,20 +28,13 @@ from dpo_lightning.engine.runner import AttackRunner
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.runs.config import (
-    drop_default_options,
     hash_config,
     to_serializable,
 )
-from dpo_lightning.runs.directory import RunDirectory, get_default_directory
 from dpo_lightning.runs.identity import (
-    PROBES_KEY,
     get_class_path,
     get_exact_identity,
-    identify_attacks,
-    identify_models,
-    probe_refined_surrogate,
 )
-from dpo_lightning.runs.schema import SAMPLER_KEY
 
 UNLABELLED_NOTE = (
     "The images have no labels, so each takes the surrogate's clean prediction. "
@@ -125,34 +116,19 @@ def open_attack_run(
             )
         if images.labels:
             validate_class_range("label", images.labels, images.ids, class_count)
-        is_targeted = model.target is not None
-        code, probes = identify_attacks(attacks, images, distributed.device, surrogate.class_count, is_targeted)
-        probes |= probe_refined_surrogate(attacks, surrogate.plain_network, images, distributed.device, is_targeted)
         victim_specs = get_unique_specs([*plan.members, *plan.proxies])
         victims = {spec.label: model_cache.load_model(spec, probe_images).metadata for spec in victim_specs}
+        identity_config = {key: value for key, value in config.items() if key not in non_identity_keys}
+        manifest = identify_attack_run(command, identity_config, model, attacks, surrogate, victims, images)
     data_fingerprints = distributed.all_gather(images.fingerprint)
     with distributed.propagate_errors():
         if len(set(data_fingerprints)) > 1:
             raise InputError("The ranks read different images. Give every node the same data.")
 
-    model_identity = drop_default_options(config["model"], model.attack)
-    del model_identity["compile"]
-    surrogates, surrogate_probes = identify_models("surrogate", {str(i): m for i, m in enumerate(surrogate.metadata)})
-    victims, victim_probes = identify_models("victim", victims)
-    identity = {key: value for key, value in config.items() if key not in non_identity_keys} | {
-        "model": model_identity | {"precision": surrogate.requested_precision, **code},
-        "surrogate": surrogates,
-        "victim": victims,
-        PROBES_KEY: probes | surrogate_probes | victim_probes,
-        "data": get_data_identity(images),
-        SAMPLER_KEY: SAMPLER_VERSION,
-    }
-    exact_identities = distributed.all_gather(hash_config(get_exact_identity(identity)))
+    exact_identities = distributed.all_gather(hash_config(get_exact_identity(manifest.identity)))
     with distributed.propagate_errors():
         if len(set(exact_identities)) > 1:
             raise InputError("The ranks have different settings, models or code. Run the same command on every rank.")
-    surrogate_names = [spec.label.split(".")[0] for spec in model.specs[:3]]
-    name_parts = [command, type(attacks[0].transform).__name__, *surrogate_names, f"T{attacks[0].steps}"]
 
     def create_goal(predictions: Tensor | None) -> Goal:
         labels = predictions if images.labels is None else torch.tensor(images.labels)
@@ -160,13 +136,9 @@ def open_attack_run(
         targets = None if images.targets is None else torch.tensor(images.targets)
         return model.create_goal(images.ids, labels, targets, class_count)
 
-    manifest = create_manifest(command, identity, images)
-    path = distributed.run_on_rank_zero(lambda: output or get_default_directory(name_parts, identity))
-    if overwrite == "changed":
-        stored = RunDirectory(path)
-        overwrite = distributed.run_on_rank_zero(
-            lambda: stored.has_manifest and bool(stored.describe_conflict(manifest))
-        )
+    path, manifest, overwrite = distributed.run_on_rank_zero(
+        lambda: locate_run(output, manifest, model, attacks[0], overwrite)
+    )
     spec = RunSpec(
         path=path,
         manifest=manifest,

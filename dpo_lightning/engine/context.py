@@ -28,7 +28,7 @@ from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.zoo import ZooMember
 from dpo_lightning.runs.directory import RunDirectory, get_image_path, read_saved_image
 from dpo_lightning.runs.journal import Journal
-from dpo_lightning.runs.schema import DataIdentity, GoalRecord, LabelSpace, Manifest, ManifestImage
+from dpo_lightning.runs.schema import GoalRecord, LabelSpace, Manifest
 from dpo_lightning.runs.store import ResultStore
 from dpo_lightning.runs.summary import Scores, collect_scores
 
@@ -174,18 +174,6 @@ class RunContext:
 def get_unique_specs(members: Sequence[ZooMember]) -> list[ModelSpec]:
     """Return the specs of `members`, with a model that is in several splits listed once."""
     return list({member.spec.label: member.spec for member in members}.values())
-
-
-def get_data_identity(images: ImageSet) -> DataIdentity:
-    """Return the `data` section of a run identity."""
-    return DataIdentity(images=len(images), size=images.size, fingerprint=images.fingerprint)
-
-
-def create_manifest(command: str, identity: dict[str, Any], images: ImageSet) -> Manifest:
-    """Create the content of `run.json`, which lists the images that the results cover."""
-    entries = map(ManifestImage, images.ids, images.files, images.digests)
-    reported = [entry for entry in entries if entry.id not in images.tuning_ids]
-    return Manifest(command, identity, reported, tuple(sorted(images.tuning_ids)))
 
 
 def _predict_clean_classes(

@@ -52,14 +52,14 @@ def test_get_attack_key_with_new_option_changes_only_when_set():
 
 
 def test_predict_without_stored_sampler_resumes_only_with_version_1(tmp_path, monkeypatch, no_gradients):
-    monkeypatch.setattr("dpo_lightning.engine.attack_run.SAMPLER_VERSION", 1)
+    monkeypatch.setattr("dpo_lightning.engine.identity.SAMPLER_VERSION", 1)
     run = dpo.predict(*create_run_inputs(tmp_path), output=tmp_path / "run")
     manifest = json.loads((run.path / "run.json").read_text())
     del manifest["identity"]["sampler"]
     (run.path / "run.json").write_text(json.dumps(manifest))
     no_gradients()
     assert dpo.predict(*create_run_inputs(tmp_path, compile=False), output=run.path).rate() == run.rate()
-    monkeypatch.setattr("dpo_lightning.engine.attack_run.SAMPLER_VERSION", 2)
+    monkeypatch.setattr("dpo_lightning.engine.identity.SAMPLER_VERSION", 2)
     with pytest.raises(dpo.InputError, match="sampler version 1.*version 2"):
         dpo.predict(*create_run_inputs(tmp_path), output=run.path)
     assert dpo.Run(run.path).rate() == run.rate()

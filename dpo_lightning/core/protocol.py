@@ -1,0 +1,172 @@
+"""What the engine needs of an attack: its call, its cost, its config and its description."""
+
+import copy
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from dpo_lightning.core.ensemble import list_members
+from dpo_lightning.core.forward import Model
+from dpo_lightning.core.goal import Goal
+from dpo_lightning.core.norms import Linf, Norm
+from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
+from dpo_lightning.core.pool import ImagePool
+from dpo_lightning.core.rng import create_key
+from dpo_lightning.exceptions import InputError
+
+
+class AttackOutput(NamedTuple):
+    """The result of attacking a batch.
+
+    Attributes:
+        images: The adversarial images: uint8, (B, 3, H, W), on the device of the input.
+        gradients: The forward-and-backward passes that each image cost, over all members of the model, (B,).
+        bad_steps: How many of each image's steps had a zero or non-finite gradient, (B,).
+    """
+
+    images: Tensor
+    gradients: Tensor
+    bad_steps: Tensor
+
+
+class BaseAttack(ABC):
+    """An attack that the commands can run. `Attack` is the built-in one; subclass this for any other algorithm.
+
+    A subclass implements `perturb` and `count_gradients`, and stores each constructor argument in an attribute of the
+    same name, as a dataclass does. Its output is projected onto the budget and rounded to 8 bits.
+
+    Attributes:
+        epsilon: ε, as the user wrote it. `TransferAttack` sets it, like `norm` and `seed`. Read it as `budget`.
+        norm: The norm of the budget.
+        seed: With the IDs of a batch, it seeds torch's generator for `perturb`.
+
+    Example:
+        ```python
+        class UniformNoise(dpo.BaseAttack):
+            def perturb(self, model, images, goal):
+                return images + self.budget * torch.randn_like(images).sign()
+
+            def count_gradients(self, member_count):
+                return 0
+
+
+        run = dpo.predict(dpo.TransferAttack(attack=UniformNoise(), epsilon="8/255"))
+        ```
+    """
+
+    epsilon: float | str = "16/255"
+    norm: Norm = Linf()
+    seed: int = 0
+
+    def perturb(self, model: Model, images: Tensor, goal: Goal) -> Tensor:
+        """Return the adversarial versions of `images`, floats in [0, 1] of shape (B, 3, H, W).
+
+        Args:
+            model: The surrogate, in eval mode: images in [0, 1] to logits. Gradients are enabled.
+            images: The clean images, on the surrogate's device.
+            goal: Their labels and targets, on that device.
+        """
+        raise InputError(f"{type(self).__name__} must implement perturb(self, model, images, goal).")
+
+    @abstractmethod
+    def count_gradients(self, member_count: int) -> int:
+        """Return the forward-and-backward passes for one image, over all `member_count` members of the surrogate."""
+
+    @property
+    def budget(self) -> float:
+        """ε on the [0, 1] scale. Under the L∞ norm it is rounded down to whole 8-bit levels."""
+        return self.norm.parse_epsilon(self.epsilon)
+
+    @property
+    def epsilon_levels(self) -> int:
+        """The maximum change of an element in 8-bit levels. Under the L∞ norm it is ε."""
+        return min(255, math.floor(self.budget * 255 + 1e-6))
+
+    def _get_init_args(self) -> dict[str, Any]:
+        names = inspect.signature(type(self)).parameters.keys() - {"epsilon", "norm", "seed"}
+        if missing := sorted(name for name in names if not hasattr(self, name)):
+            raise InputError(f"{type(self).__name__} must store its argument {missing[0]} as self.{missing[0]}.")
+        return {name: getattr(self, name) for name in sorted(names)}
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the options of `TransferAttack` that rebuild this attack, except for the seed."""
+        class_path = f"{type(self).__module__}.{type(self).__qualname__}"
+        attack = {"class_path": class_path, "init_args": self._get_init_args()}
+        return {"attack": attack, "epsilon": self.norm.format_distance(self.budget), "norm": self.norm}
+
+    def describe(self) -> str:
+        """Format the attack as a single line, for tables and messages."""
+        scalars = {name: value for name, value in self._get_init_args().items() if isinstance(value, str | int | float)}
+        arguments = ", ".join(f"{name}={value}" for name, value in scalars.items())
+        norm = "" if self.norm == Linf() else f"{type(self.norm).__name__} "
+        return f"{type(self).__name__}({arguments}), {norm}ε={self.norm.format_distance(self.budget)}"
+
+    def with_options(self, **options: Any) -> Self:
+        """Return a copy with other values of `epsilon`, `norm`, `seed` or the fields of a dataclass.
+
+        Raises:
+            InputError: If the attack has no such option, or a value is invalid.
+        """
+        attack = copy.copy(self)
+        names = {"epsilon", "norm", "seed", *(field.name for field in (fields(self) if is_dataclass(self) else ()))}
+        for name, value in options.items():
+            if name not in names:
+                raise InputError(f"The attack {type(self).__name__} has no option {name}. Omit model.{name}.")
+            object.__setattr__(attack, name, value)
+        if validate := getattr(attack, "__post_init__", None):
+            validate()
+        return attack
+
+    @property
+    def copy_count(self) -> int:
+        """The number of copies of an image that pass through the model together, which sizes a batch."""
+        return 1
+
+    @property
+    def structure_key(self) -> tuple[Hashable, ...]:
+        """Attacks with equal keys can share the result of `refine_member`. It is empty if that changes nothing."""
+        return ()
+
+    def refine_member[Module: Model](self, member: Module, examples: Tensor, member_index: int) -> Module:
+        """Return the member of the surrogate at `member_index`, as the attack needs it. It is not modified."""
+        return member
+
+    def prepare(self, pool: ImagePool, device: torch.device) -> None:  # noqa: B027
+        """Load what the attack needs, or raise `InputError` if it cannot run on the images of `pool`."""
+
+    def __call__(
+        self,
+        model: Model,
+        images: Tensor,
+        goal: Goal,
+        ids: Sequence[str] | None = None,
+        *,
+        progress: Callable[[int], None] | None = None,
+        **execution_options: Any,
+    ) -> AttackOutput:
+        """Call `perturb` on `images`, which are uint8 or floats in [0, 1], and enforce the budget.
+
+        Raises:
+            InputError: If `perturb` returns another shape, or values that are not finite.
+        """
+        device, accelerators = images.device, [] if images.is_cpu else [images.device]
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(accelerators):
+            pixels = to_uint8(images)
+            clean, seed = to_unit_range(pixels), create_key(self.seed, *(ids or map(hash_image, pixels)))
+            (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
+            result = self.perturb(model, clean.clone(), goal.to(device))
+        is_valid = isinstance(result, Tensor) and result.shape == clean.shape and result.is_floating_point()
+        if not (is_valid and result.isfinite().all()):
+            raise InputError(f"{type(self).__name__}.perturb must return finite floats of shape {tuple(clean.shape)}.")
+        element_epsilon = clean.new_tensor(self.norm.get_element_size(self.budget, clean[0].numel()))
+        projected = self.norm.project(result.detach().to(clean).clamp(0, 1), clean, element_epsilon)
+        gradients = torch.full([len(pixels)], self.count_gradients(len(list_members(model))))
+        if progress:
+            progress(int(gradients.sum()))
+        return AttackOutput(self.norm.quantize(projected, pixels, self.budget), gradients, torch.zeros_like(gradients))
