@@ -3,9 +3,9 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
-from typing import NamedTuple, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ from dpo_lightning.core.losses import CleanBatch, CrossEntropy, Logit, LogitMarg
 from dpo_lightning.core.norms import L2, Linf, Norm, parse_epsilon_factor
 from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
 from dpo_lightning.core.pool import ImagePool, MemoryPool, ResidentPool
+from dpo_lightning.core.protocol import AttackOutput as AttackOutput
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.core.refinements.base import (
     Refinement,
     create_refined_model,
@@ -42,22 +44,8 @@ MAX_STEPS = 100_000
 MAX_COPIES = 100_000
 
 
-class AttackOutput(NamedTuple):
-    """The result of attacking a batch.
-
-    Attributes:
-        images: The adversarial images: uint8, (B, 3, H, W), on the device of the input.
-        gradients: The forward-and-backward passes that each image cost, over all members of the model, (B,).
-        bad_steps: How many of each image's steps had a zero or non-finite gradient, (B,).
-    """
-
-    images: Tensor
-    gradients: Tensor
-    bad_steps: Tensor
-
-
 @dataclass(frozen=True)
-class Attack:
+class Attack(BaseAttack):
     """An iterative attack with momentum over transformed copies: Equations 3 and 4 of the DPO paper.
 
     With every default it is MI-FGSM (Dong et al. 2018, arXiv:1710.06081).
@@ -131,16 +119,6 @@ class Attack:
         return self.transform, self.update_rule, self.loss, self.norm, *self.refinements
 
     @property
-    def budget(self) -> float:
-        """The ε in use, on the [0, 1] scale."""
-        return self.norm.parse_epsilon(self.epsilon)
-
-    @property
-    def epsilon_levels(self) -> int:
-        """The maximum change of an element in 8-bit levels. Under the L∞ norm it is ε."""
-        return min(255, math.floor(self.budget * 255 + 1e-6))
-
-    @property
     def copy_count(self) -> int:
         """The N in use."""
         return self.transform.copies if self.copies is None else self.copies
@@ -156,6 +134,39 @@ class Attack:
     def has_relative_step(self) -> bool:
         """Whether `step_size` is a multiple of ε, such as `"0.5eps"`."""
         return parse_epsilon_factor("step_size", self.step_size) is not None
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the options of `TransferAttack` that rebuild this attack, except for the seed."""
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "seed"} | {
+            "transform": None if type(self.transform) is Identity else self.transform,
+            "epsilon": self.norm.format_distance(self.budget),
+            "copies": self.copy_count,
+            "step_size": None if self.step_size is None else self.norm.format_distance(self.alpha),
+        }
+
+    def describe(self) -> str:
+        """Format the attack as a single line, for tables and messages."""
+        others = [item for item in (self.update_rule, *self.refinements) if item != Momentum()]
+        is_builtin = type(self).__module__.startswith("dpo_lightning.")
+        plain_name = "plain MI-FGSM" if is_builtin and not others else "no transform"
+        norm = "" if self.norm == Linf() else f"{self.norm} ".replace("()", "")
+        parts = [plain_name if type(self.transform) is Identity else str(self.transform)]
+        parts += [f"T={self.steps}", f"N={self.copy_count}", f"{norm}ε={self.norm.format_distance(self.budget)}"]
+        if self.step_size is not None:
+            parts.append(f"α={self.alpha:.3g}" if norm else f"α={self.alpha * 255:.3g}/255")
+        if self.decay != 1:
+            parts.append(f"λ={self.decay:g}")
+        parts += [str(item).removesuffix("()") for item in others]
+        if self.loss != CrossEntropy():
+            parts.append("logit loss" if self.loss == Logit() else str(self.loss).removesuffix("()"))
+        if self.ensemble == "alternate":
+            parts.append("one member per step")
+        return ("" if is_builtin else f"{type(self).__name__}: ") + ", ".join(parts)
+
+    def prepare(self, pool: ImagePool, device: torch.device) -> None:
+        """Load what the transform needs, and raise `InputError` if it cannot draw for the images of `pool`."""
+        transform, copies = self.bind_transform(pool.sorted_ids[:1], pool, device)
+        transform.draw_batch(copies)
 
     def _select_refinements(self, member_index: int) -> list[Refinement]:
         return [refinement for refinement in self.refinements if refinement.is_applied_to(member_index)]

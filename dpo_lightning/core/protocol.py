@@ -5,15 +5,16 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.ensemble import list_members
 from dpo_lightning.core.forward import Model
 from dpo_lightning.core.goal import Goal
+from dpo_lightning.core.gradient import Compiler
 from dpo_lightning.core.norms import Linf, Norm
 from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
 from dpo_lightning.core.pool import ImagePool
@@ -114,7 +115,7 @@ class BaseAttack(ABC):
             InputError: If the attack has no such option, or a value is invalid.
         """
         attack = copy.copy(self)
-        names = {"epsilon", "norm", "seed", *(field.name for field in (fields(self) if is_dataclass(self) else ()))}
+        names = {"epsilon", "norm", "seed", *getattr(self, "__dataclass_fields__", ())}
         for name, value in options.items():
             if name not in names:
                 raise InputError(f"The attack {type(self).__name__} has no option {name}. Omit model.{name}.")
@@ -147,8 +148,11 @@ class BaseAttack(ABC):
         goal: Goal,
         ids: Sequence[str] | None = None,
         *,
+        pool: ImagePool | None = None,
+        chunker: Chunker | None = None,
         progress: Callable[[int], None] | None = None,
-        **execution_options: Any,
+        compiler: Compiler | None = None,
+        is_refined: bool = False,
     ) -> AttackOutput:
         """Call `perturb` on `images`, which are uint8 or floats in [0, 1], and enforce the budget.
 

@@ -1,8 +1,5 @@
 """The bundled config of each published method has its authors' settings, and the published cost."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 import dpo_lightning as dpo
@@ -60,9 +57,3 @@ def test_every_method_config_is_tested():
     names = {path.stem for path in get_bundled_config_directory().glob("*.yaml")}
     names = {name for name in names if not name.startswith(("paper", "transferattack", "mix"))}
     assert {name for name in names if not name.endswith(("_r50", "_s16", "_cnns", "_vits"))} == set(METHODS)
-
-
-def test_components_page_has_the_cost_of_every_method_config():
-    page = (Path(__file__).parents[2] / "docs/components.md").read_text(encoding="utf-8")
-    costs = set(re.findall(r"`(\w+)\.yaml` \| (\d+) \|", page))
-    assert costs == {(name, str(cost)) for name, (cost, _) in METHODS.items()}

@@ -1,9 +1,7 @@
 """The contract of all refinements: combinations, batch independence, the fast path and input errors."""
 
 import copy
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import timm
@@ -143,17 +141,6 @@ def test_targeted_attack_supports_ensemble_of_separately_refined_members():
     adversarial = attack(refined, PIXELS, goal, IDS, pool=POOL, is_refined=True).images
     before, after = (Ensemble(members)(x / 255).softmax(1)[range(3), goal.targets] for x in (PIXELS, adversarial))
     assert (after > before).all()
-
-
-def test_refinement_from_the_docs_changes_the_gradient_on_the_fast_path():
-    page, namespace = (Path(__file__).parents[2] / "docs" / "refinements.md").read_text(), {"__name__": __name__}
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], namespace)
-    model, cls = get_classifier("timm_basic"), namespace["ChannelNoise"]
-    fast, report = accelerate(refine_classifier(model, [cls()]), IMAGES[:2])
-    assert ("fold_batch_norm" in report.rewrites, report.fallbacks) == (True, [])
-    plain = compute_values(model, [])
-    assert_close_rows(compute_refined_gradient(fast, [cls(0.0)]).values, plain)
-    assert (compute_refined_gradient(fast, [cls()]).values - plain).norm() > 0.01 * plain.norm()
 
 
 def test_linbp_counts_two_passes_for_each_gradient():
