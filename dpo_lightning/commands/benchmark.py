@@ -14,10 +14,8 @@ from dpo_lightning.commands.predict import run_predict
 from dpo_lightning.data.sources import is_run_directory
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
-from dpo_lightning.engine.label_space import select_default_loss
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.engine.run_cache import RunCache
-from dpo_lightning.engine.runner import count_gradients
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import InputError, format_bullet_list, format_count
 from dpo_lightning.models.paper import PAPER
@@ -92,13 +90,12 @@ def _resolve_output(plan: BenchmarkPlan) -> Path:
 
 
 def _fit_entry(entry: AttackEntry, plan: BenchmarkPlan, directory: Path, cache: RunCache) -> list[_Row]:
-    """Return the entry's row at each budget. The loss is chosen first, since it may have setup passes."""
+    """Return the entry's row at each budget."""
     images, rows = cache.load_images(entry.data).images, []
     surrogate = cache.load_surrogate(entry.model, images)
-    base = select_default_loss(entry.model, entry.data, plan.zoo, cache)
-    base.attack.transform.prepare(images)
+    entry.model.attack.transform.prepare(images)
     for budget in plan.budgets:
-        model = copy.copy(base)
+        model = copy.copy(entry.model)
         try:
             surrogate.validate_components(model.attack)
             if budget is not None:
@@ -157,7 +154,7 @@ def _run_table(
             name=row.entry.name,
             reference=row.entry.reference,
             budget=row.budget,
-            cost=count_gradients(row.model, row.model.attack),
+            cost=row.model.attack.count_gradients(len(row.model.specs)),
             runs=[] if row.skip_reason else [runs[row.directory / f"seed-{seed}"] for seed in plan.seeds],
             skip_reason=row.skip_reason,
         )

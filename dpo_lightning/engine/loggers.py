@@ -10,8 +10,8 @@ import lightning.pytorch as pl
 from lightning.pytorch.loggers import Logger
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.reporting.metric_rows import iterate_metric_rows
 from dpo_lightning.reporting.run import Run
+from dpo_lightning.runs.metric_rows import iterate_metric_rows
 from dpo_lightning.runs.ownership import RESERVED_NAMES
 
 _logged_counts: WeakKeyDictionary[Logger, tuple[int, int]] = WeakKeyDictionary()

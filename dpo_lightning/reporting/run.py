@@ -11,7 +11,7 @@ from dpo_lightning.reporting.terminal import format_summary
 from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.ownership import list_figures
 from dpo_lightning.runs.results_file import convert_row, read_result_rows
-from dpo_lightning.runs.schema import RATE_KEYS
+from dpo_lightning.runs.summary import get_rate
 
 
 class Run:
@@ -39,11 +39,7 @@ class Run:
         Raises:
             InputError: If the run has no such rate.
         """
-        models = {model["model"]: model for model in self.summary.get("models", [])}
-        entries = {key: entry for key, entry in (models | self.summary.get("zoos", {})).items() if kind in entry}
-        if name not in entries:
-            raise InputError(f"This run has no {kind} rate for {name}. It has: {', '.join(entries) or 'none'}.")
-        return Rate(*(entries[name][kind][key] for key in RATE_KEYS))
+        return get_rate(self.summary, name, kind)
 
     @property
     def best(self) -> dict[str, Any]:

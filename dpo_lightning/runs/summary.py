@@ -15,7 +15,8 @@ from torch import Tensor
 from dpo_lightning import __version__
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.data.dataset import ImageSet
-from dpo_lightning.metrics.intervals import compute_mean_rate
+from dpo_lightning.exceptions import InputError
+from dpo_lightning.metrics.intervals import Rate, compute_mean_rate
 from dpo_lightning.models.fingerprint import has_same_behavior, is_same_model
 from dpo_lightning.runs.schema import (
     RATE_KEYS,
@@ -197,6 +198,15 @@ def summarize_zoos(table: Sequence[Scores]) -> dict[str, ZooSummary]:
     """Return the `zoos` section of a summary: mean rates over the distinct black-box models."""
     zoos = group_black_box_scores(table)
     return {name: ZooSummary(models=len(members), **_compute_rates(members)) for name, members in zoos.items()}
+
+
+def get_rate(summary: Mapping[str, Any], name: str, kind: str) -> Rate:
+    """Return the rate `kind` of the zoo or model `name`, or raise `InputError` if `summary` has none."""
+    models = {model["model"]: model for model in summary["models"]}
+    entries = {key: entry for key, entry in (models | summary.get("zoos", {})).items() if kind in entry}
+    if name not in entries:
+        raise InputError(f"This run has no {kind} rate for {name}. It has: {', '.join(entries) or 'none'}.")
+    return Rate(*(entries[name][kind][key] for key in RATE_KEYS))
 
 
 def compute_success_per_image(table: Sequence[Scores]) -> np.ndarray:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 import dpo_lightning as dpo
-from dpo_lightning.reporting.metric_rows import iterate_metric_rows
+from dpo_lightning.runs.metric_rows import iterate_metric_rows
 
 RELEASED = Path(__file__).parents[1] / "released/format1"
 

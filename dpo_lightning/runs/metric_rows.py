@@ -20,15 +20,16 @@ def _to_metrics(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]
     return metrics
 
 
-def _get_totals(summary: Summary) -> dict[str, float]:
+def get_rate_metrics(summary: Summary) -> dict[str, float]:
+    """Return each rate of `summary["zoos"]` and `summary["models"]`, with the bounds of its interval."""
     entries = {f"zoo/{name}": zoo for name, zoo in summary.get("zoos", {}).items()}
     entries |= {f"model/{model['split']}/{model['model']}": model for model in summary["models"]}
-    values = {"gradients": summary["gradients"], "images": summary["data"]["images"]}
+    values: dict[str, float | None] = {}
     for name, entry in entries.items():
         for kind in entry.keys() & {*RATE_KINDS, "effect"}:
             rate, key = entry[kind], f"{name}/{kind}"
             values |= {key: rate["rate"], f"{key}_low": rate["low"], f"{key}_high": rate["high"]}
-    return _to_metrics(values) | _to_metrics(summary.get("perturbation", {}), "perturbation/")
+    return _to_metrics(values)
 
 
 def _iterate_magnitude_cells(sweep: Summary) -> Iterator[dict[str, Any]]:
@@ -60,4 +61,5 @@ def iterate_metric_rows(summary: Summary) -> Iterator[dict[str, float]]:
             _iterate_epsilon_cells(sweep["robustness"]) if "robustness" in sweep else _iterate_magnitude_cells(sweep)
         )
         yield from (_to_metrics(cell, "sweep/") for cell in cells)
-    yield _get_totals(summary)
+    totals = {"gradients": summary["gradients"], "images": summary["data"]["images"]}
+    yield totals | get_rate_metrics(summary) | _to_metrics(summary.get("perturbation", {}), "perturbation/")
