@@ -1,30 +1,30 @@
 """An attack as a combination of components, and the project's only attack loop."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
-from typing import Any, cast, get_args
+from typing import Any, ClassVar, cast, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.component import BindContext, Component, resolve_component
 from dpo_lightning.core.copies import CopyBatch
 from dpo_lightning.core.ensemble import Ensemble, EnsembleMode, count_member_steps, list_members, select_member
 from dpo_lightning.core.feature_losses import BFA, FIA, ILPD, NAA
-from dpo_lightning.core.forward import Model, needs_loss_scale
+from dpo_lightning.core.forward import ForwardPass, Model, ModelOutput, needs_loss_scale, run_model
 from dpo_lightning.core.goal import Goal
-from dpo_lightning.core.gradient import Compiler, Objective, compute_logits, differentiate_logits
+from dpo_lightning.core.gradient import Objective, differentiate_logits
 from dpo_lightning.core.label_free import LogitDistance
 from dpo_lightning.core.losses import CleanBatch, CrossEntropy, Logit, LogitMargin, Loss, Margin
 from dpo_lightning.core.norms import L2, Linf, Norm, parse_epsilon_factor
-from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
-from dpo_lightning.core.pool import ImagePool, MemoryPool, ResidentPool
+from dpo_lightning.core.pixels import to_unit_range
+from dpo_lightning.core.pool import ImagePool, ResidentPool
 from dpo_lightning.core.protocol import AttackOutput as AttackOutput
-from dpo_lightning.core.protocol import BaseAttack
+from dpo_lightning.core.protocol import BaseAttack, Execution
 from dpo_lightning.core.refinements.base import (
     Refinement,
     create_refined_model,
@@ -63,6 +63,8 @@ class Attack(BaseAttack):
         refinements: Changes to a copy of the surrogate, at most one of each class for a member.
         norm: The norm of the budget. `"linf"` and `"l2"` work too.
         ensemble: `"mean"` averages the logits of an `Ensemble`'s members. `"alternate"` runs one member in each step.
+        random_start: Whether to start from uniform noise of ±ε on each element, as PGD does (Madry et al. 2018,
+            arXiv:1706.06083). Under the L2 norm, the noise's length is about ε/√3.
 
     Raises:
         InputError: If an argument is invalid.
@@ -84,6 +86,7 @@ class Attack(BaseAttack):
     refinements: Sequence[Refinement] = ()
     norm: Norm = field(default_factory=Linf)
     ensemble: EnsembleMode = "mean"
+    random_start: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._resolve_components()
@@ -101,6 +104,8 @@ class Attack(BaseAttack):
             raise InputError(f"decay must be 0 or more, not {self.decay}.")
         if self.ensemble not in get_args(EnsembleMode):
             raise InputError(f"ensemble must be mean or alternate, not {self.ensemble!r}.")
+        if not isinstance(self.random_start, bool):
+            raise InputError(f"random_start must be true or false, not {self.random_start!r}.")
 
     def _resolve_components(self) -> None:
         if not isinstance(self.transform, Transform):
@@ -159,8 +164,7 @@ class Attack(BaseAttack):
         parts += [str(item).removesuffix("()") for item in others]
         if self.loss != CrossEntropy():
             parts.append("logit loss" if self.loss == Logit() else str(self.loss).removesuffix("()"))
-        if self.ensemble == "alternate":
-            parts.append("one member per step")
+        parts += ["one member per step"] * (self.ensemble == "alternate") + ["random start"] * self.random_start
         return ("" if is_builtin else f"{type(self).__name__}: ") + ", ".join(parts)
 
     def prepare(self, pool: ImagePool, device: torch.device) -> None:
@@ -240,7 +244,7 @@ class Attack(BaseAttack):
         reuse_graph: bool = False,
         member_index: int | None = None,
     ) -> tuple[StepInputs, StepState]:
-        """Create the arguments of the first `take_step` for a refined `model` and uint8 `pixels`, (B, 3, H, W).
+        """Create the arguments of the first `take_step` for a refined `model` and `pixels` in [0, 255], (B, 3, H, W).
 
         With `member_index`, the step runs only that member of the ensemble `model`.
         """
@@ -258,99 +262,68 @@ class Attack(BaseAttack):
             objective = objective._replace(clean=clean)
         chunker = chunker or Chunker(len(clean))
         differentiate = partial(differentiate_logits, objective, chunker=chunker)
-        batch = CleanBatch(clean, goal, copies, differentiate, partial(compute_logits, objective, chunker=chunker))
+        batch = CleanBatch(clean, goal, copies, differentiate, partial(_compute_output, objective, chunker))
         objective = objective._replace(reference=self.loss.compute_reference(batch))
         rule, step_size = self.update_rule.bind(context), self.norm.get_element_size(self.alpha, clean[0].numel())
         scalars = clean.new_tensor(step_size), clean.new_tensor(self.decay)
         step, pass_counts, bad_steps = (torch.full_like(copies.step, value) for value in (0, self.loss.setup_passes, 0))
-        state = StepState(
-            clean.clone(), torch.zeros_like(clean), step, pass_counts, bad_steps, rule.init_state(clean), []
-        )
+        start = clean.clone()
+        if self.random_start:
+            start += copies.epsilon * copies.create_shared_rng("start").uniform_noise(*clean.shape[1:])
+            start = self.norm.project(start, clean, copies.epsilon).clamp(0, 1)
+        state = StepState(start, torch.zeros_like(clean), step, pass_counts, bad_steps, rule.init_state(clean), [])
         norm, is_rescaled = self.norm.bind(context), member_index is not None
         return StepInputs(objective, rule, norm, clean, *scalars, self.copy_count, is_rescaled), state
 
-    def __call__(
-        self,
-        model: Model,
-        images: Tensor,
-        goal: Goal,
-        ids: Sequence[str] | None = None,
-        *,
-        pool: ImagePool | None = None,
-        chunker: Chunker | None = None,
-        progress: Callable[[int], None] | None = None,
-        compiler: Compiler | None = None,
-        is_refined: bool = False,
+    def _run_batch(
+        self, model: Model, pixels: Tensor, goal: Goal, ids: Sequence[str], execution: Execution
     ) -> AttackOutput:
-        """Attack a batch on the device of `images`. It also works under `no_grad` and `inference_mode`.
+        pool, chunker, progress, compiler, is_refined = execution
+        image_count = len(pixels)
+        if compiler and (compiler.batch_size or 0) > image_count:
+            # Distinct IDs keep the padding's draws independent, which `create_routing` relies on.
+            rows = torch.arange(compiler.batch_size or 0).clamp(max=image_count - 1)
+            pixels, goal, ids = pixels[rows], goal[rows], [*ids, *map(str, range(image_count, len(rows)))]
+        reuse_graph = compiler is not None and compiler.batch_size is None
+        if not is_refined:
+            model = self.refine_model(model, to_unit_range(pixels[:2]))
+        member_count = len(list_members(model))
+        indices = range(member_count) if self.ensemble == "alternate" and member_count > 1 else [None]
+        starts = [self.create_step(model, pixels, goal, ids, pool, chunker, reuse_graph, i) for i in indices]
+        states = [state for _, state in starts]  # Each member keeps its own `pass_counts` and `model_state`.
+        warmup_steps, step_factor = self.update_rule.warmup
+        state, step_count, cost = states[0], warmup_steps + self.steps, self.count_gradients(member_count)
+        for index in range(step_count):
+            member = select_member(self.seed, index, len(starts))
+            inputs, previous = starts[member][0], states[member]
+            if index < warmup_steps:
+                inputs = inputs._replace(step_size=inputs.step_size * step_factor)
+            state = state._replace(pass_counts=previous.pass_counts, model_state=previous.model_state)
+            state = states[member] = run_step(inputs, state, chunker, compiler)
+            if index + 1 == warmup_steps:
+                state = state._replace(adversarial=starts[0][1].adversarial)
+            if progress:
+                progress(image_count * (cost * (index + 1) // step_count - cost * index // step_count))
+        # With mean logits there is one state, whose passes went through every member.
+        passes = [states[i % len(states)].pass_counts * self._count_member_passes(i) for i in range(member_count)]
+        gradients = torch.stack(passes).sum(0)[:image_count].cpu()
+        return AttackOutput(state.adversarial[:image_count], gradients, state.bad_steps[:image_count].cpu())
 
-        Args:
-            model: The surrogate, in eval mode: images in [0, 1] to logits.
-            images: (B, 3, H, W), uint8 or floats in [0, 1].
-            goal: The labels, and the targets if there are any.
-            ids: An ID for each image. Unset means a hash of its pixels.
-            pool: The clean images of the data set, which include this batch under `ids`. Unset means this batch.
-            chunker: How many copies pass through the model at once. Unset means a number that suits the device.
-            progress: Called after each step with that step's part of `count_gradients`, summed over the batch.
-            compiler: Compiles the step. Unset means that it runs eagerly.
-            is_refined: Whether `model` comes from `refine_model` already.
 
-        Raises:
-            InputError: If the arguments' shapes or ranges are invalid, or one copy does not fit in memory.
-        """
-        _validate_batch(images, goal, ids, pool)
-        image_count, chunker = len(images), chunker or Chunker.for_device(images.device)
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-            pixels = to_uint8(images)
-            ids = [hash_image(image) for image in pixels.cpu()] if ids is None else ids
-            pool = MemoryPool(ids, pixels) if pool is None else pool
-            if compiler and (compiler.batch_size or 0) > image_count:
-                # Distinct IDs keep the padding's draws independent, which `create_routing` relies on.
-                rows = torch.arange(compiler.batch_size or 0).clamp(max=image_count - 1)
-                pixels, goal, ids = pixels[rows], goal[rows], [*ids, *map(str, range(image_count, len(rows)))]
-            reuse_graph = compiler is not None and compiler.batch_size is None
-            if not is_refined:
-                model = self.refine_model(model, to_unit_range(pixels[:2]))
-            member_count = len(list_members(model))
-            indices = range(member_count) if self.ensemble == "alternate" and member_count > 1 else [None]
-            starts = [self.create_step(model, pixels, goal, ids, pool, chunker, reuse_graph, i) for i in indices]
-            states = [state for _, state in starts]  # Each member keeps its own `pass_counts` and `model_state`.
-            warmup_steps, step_factor = self.update_rule.warmup
-            state, step_count, cost = states[0], warmup_steps + self.steps, self.count_gradients(member_count)
-            for index in range(step_count):
-                member = select_member(self.seed, index, len(starts))
-                inputs, previous = starts[member][0], states[member]
-                if index < warmup_steps:
-                    inputs = inputs._replace(step_size=inputs.step_size * step_factor)
-                state = state._replace(pass_counts=previous.pass_counts, model_state=previous.model_state)
-                state = states[member] = run_step(inputs, state, chunker, compiler)
-                if index + 1 == warmup_steps:
-                    state = state._replace(adversarial=inputs.clean.clone())
-                if progress:
-                    progress(image_count * (cost * (index + 1) // step_count - cost * index // step_count))
-            adversarial = self.norm.quantize(state.adversarial[:image_count], pixels[:image_count], self.budget)
-            # With mean logits there is one state, whose passes went through every member.
-            passes = [states[i % len(states)].pass_counts * self._count_member_passes(i) for i in range(member_count)]
-            gradients = torch.stack(passes).sum(0)[:image_count].cpu()
-            return AttackOutput(adversarial, gradients, state.bad_steps[:image_count].cpu())
+@torch.no_grad()
+def _compute_output(objective: Objective, chunker: Chunker, images: Tensor) -> ModelOutput:
+    """Run the surrogate on `images`, (B, 3, H, W), without a transform."""
+
+    def compute_chunk(span: range) -> ModelOutput:
+        rows = torch.arange(span.start, span.stop, device=images.device)
+        forward_pass = ForwardPass(objective.copies[rows], objective.refinements)
+        return run_model(objective.model, images[rows], forward_pass, scale_loss=False)[0]
+
+    output: ModelOutput = tree_map(lambda *parts: torch.cat(parts), *chunker.map(compute_chunk, len(images)))
+    return output
 
 
 def _create_context(pool: ImagePool, device: torch.device, reuse_graph: bool) -> BindContext:
     resident = pool if isinstance(pool, ResidentPool) and pool.device == device else ResidentPool(pool, device)
     _, height, width = resident.get_image(resident.sorted_ids[0]).shape
     return BindContext((height, width), resident, reuse_graph)
-
-
-def _validate_batch(images: Tensor, goal: Goal, ids: Sequence[str] | None, pool: ImagePool | None) -> None:
-    if images.ndim != 4 or not len(images) == len(goal.labels) > 0:
-        raise InputError(
-            f"Expected images of shape (B, 3, H, W) and B labels, not {tuple(images.shape)} "
-            f"and {len(goal.labels)} labels."
-        )
-    for name, values in (("targets", goal.targets), ("ids", ids)):
-        if values is not None and len(values) != len(images):
-            raise InputError(f"There are {len(images)} images, but {len(values)} {name}.")
-    if pool is not None:
-        known_ids = pool.sorted_ids
-        if ids is None or any(known_ids[bisect_right(known_ids, image_id) - 1] != image_id for image_id in ids):
-            raise InputError("pool must hold each attacked image under its entry of ids. Pass both, or neither.")

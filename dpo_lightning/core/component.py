@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -212,21 +212,23 @@ class Component:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
+def find_class[Class: type](name: str, classes: Iterable[Class]) -> Class | None:
+    """Return the class that `name` spells, in any letter case and with any underscores, or None."""
+    return next((cls for cls in classes if cls.__name__.lower() == name.replace("_", "").lower()), None)
+
+
 def resolve_component[Base: Component](
     name: str, value: object, base: type[Base], classes: Sequence[type[Base]] = ()
 ) -> Base:
     """Return `value` if it is a `base`, or the default instance of the class in `classes` that it names.
-
-    A name matches in any letter case, and with any underscores.
 
     Raises:
         InputError: If `value` is neither. The message names the parameter `name`.
     """
     if isinstance(value, base):
         return value
-    for cls in classes:
-        if isinstance(value, str) and value.replace("_", "").lower() == cls.__name__.lower():
-            return cls()
+    if isinstance(value, str) and (cls := find_class(value, classes)):
+        return cls()
     names = f", or one of {', '.join(map(get_short_name, classes))}" if classes else ""
     raise InputError(f"{name} must be a {base.__name__} object{names}, not {value!r}.")
 

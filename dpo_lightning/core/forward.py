@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -151,6 +151,34 @@ def copy_module[Module: nn.Module](module: Module) -> Module:
     shared: dict[int, object] = {id(hook): hook for layer in module.modules() for hook in get_hooks(layer)}
     shared |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
     return copy.deepcopy(module, shared)
+
+
+@contextmanager
+def evaluation_mode(model: Model) -> Iterator[None]:
+    """Run a module in eval mode within the block, and then restore each submodule's mode and buffers.
+
+    The block sees copies of the buffers, since some layers, such as quantization observers, update them in eval mode.
+    """
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    training = [module for module in modules if getattr(module, "training", False)]
+    buffers = [
+        (module._buffers, name, buffer, buffer.clone())
+        for module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+    try:
+        for module in training:
+            module.training = False  # An override of `train()` can have side effects, such as merging weights.
+        for table, name, _, substitute in buffers:
+            table[name] = substitute
+        yield
+    finally:
+        for module in training:
+            module.training = True
+        for table, name, buffer, substitute in buffers:
+            if table[name] is substitute:  # A buffer that the module has replaced is a cache, whose key it keeps.
+                table[name] = buffer
 
 
 class _FeaturesCompleteError(Exception):

@@ -32,14 +32,22 @@ class CleanBatch(NamedTuple):
         copies: The first copy of each, whose `create_shared_rng` gives draws for each image.
         differentiate: Takes points, (B, 3, H, W), and a function of (logits, goal) to (B,). Returns its gradient with
             respect to the points, and to each feature layer. Each call is one pass for each image.
-        compute_logits: Maps points to their logits, (B, classes), by a forward pass, which is no gradient.
+        compute_output: Maps points to their `ModelOutput` by a forward pass, which is no gradient.
     """
 
     images: Tensor
     goal: Goal
     copies: CopyBatch
     differentiate: Callable[[Tensor, Callable[[Tensor, Goal], Tensor]], tuple[Tensor, list[Tensor]]]
-    compute_logits: Callable[[Tensor], Tensor]
+    compute_output: Callable[[Tensor], ModelOutput]
+
+    def compute_logits(self, points: Tensor) -> Tensor:
+        """Return the logits of `points`, (B, classes)."""
+        return self.compute_output(points).logits
+
+    def compute_features(self, points: Tensor) -> list[Tensor]:
+        """Return the output of each of the loss's `feature_layers` for `points`, in their order of execution."""
+        return self.compute_output(points).features
 
 
 class Loss(Component, ABC):

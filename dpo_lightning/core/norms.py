@@ -77,7 +77,10 @@ class Norm(Component, ABC):
 
     @abstractmethod
     def quantize(self, images: Tensor, clean_pixels: Tensor, epsilon: float) -> Tensor:
-        """Convert `images` in [0, 1] to uint8 pixels that are still within `epsilon` of `clean_pixels`."""
+        """Convert `images` in [0, 1] to uint8 pixels that are still within `epsilon` of `clean_pixels`.
+
+        `clean_pixels` is in [0, 255]. For an input of floats, it can lie between two levels.
+        """
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,8 @@ class Linf(Norm):
         return images.clamp(clean - element_epsilon, clean + element_epsilon)
 
     def quantize(self, images: Tensor, clean_pixels: Tensor, epsilon: float) -> Tensor:
-        return (images * 255).round().to(torch.uint8)
+        low, high = (clean_pixels.float() + sign * round(epsilon * 255) for sign in (-1, 1))
+        return (images * 255).round().clamp(low.ceil(), high.floor()).to(torch.uint8)
 
 
 def _compute_rms(images: Tensor) -> Tensor:
@@ -139,17 +143,16 @@ class L2(Norm):
 
         Rounding to the nearest level can exceed the budget, and erases a perturbation that is under half a level.
         """
-        levels = (images * 255 - clean_pixels).flatten(1)
+        nearest = clean_pixels.float().round()
+        # By the triangle inequality, the distance to the nearest 8-bit image comes off the budget.
+        spent_fraction = (clean_pixels - nearest).flatten(1).norm(dim=1, keepdim=True) / max(255 * epsilon, 1e-9)
+        levels = (images * 255 - clean_pixels).flatten(1) * (1 - spent_fraction).clamp(min=0)
         # The factor keeps rounding errors from moving the inward rounding past the budget or the range.
         magnitudes = (levels.abs() - 1e-4).clamp(min=0) * (1 - 1e-6)
         inward = magnitudes.long()
         remainders, order = (magnitudes - inward).sort(dim=1, descending=True, stable=True)
         squared_lengths = inward.square().sum(1, keepdim=True) + (2 * inward + 1).gather(1, order).cumsum(1)
-        limit = (
-            (levels.square().sum(1, keepdim=True) * (1 + 1e-5))
-            .round()
-            .long()
-            .clamp(max=int((epsilon * 255) ** 2 + 1e-6))
-        )
+        target = (levels.square().sum(1, keepdim=True) * (1 + 1e-5)).round().long()
+        limit = target.clamp(max=int((epsilon * 255) ** 2 + 1e-6))
         rounded = inward.scatter_add(1, order, ((squared_lengths <= limit) & (remainders > 0)).long())
-        return (clean_pixels + (rounded * levels.sign()).view(images.shape)).clamp(0, 255).to(torch.uint8)
+        return (nearest + (rounded * levels.sign()).view(images.shape)).clamp(0, 255).to(torch.uint8)

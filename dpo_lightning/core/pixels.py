@@ -13,7 +13,7 @@ from dpo_lightning.exceptions import InputError
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
-    """Convert uint8 pixels to float32 in [0, 1]."""
+    """Convert pixels in [0, 255] to float32 in [0, 1]."""
     return pixels.float() / 255
 
 
@@ -32,6 +32,22 @@ def to_uint8(images: Tensor) -> Tensor:
             f"to {maximum:.3g}. Do not normalise them: each model applies its own mean and std."
         )
     return (images.float() * 255).round().to(torch.uint8)
+
+
+def to_levels(images: Tensor) -> Tensor:
+    """Scale floats in [0, 1] to [0, 255]. Only float32's own error is rounded away. uint8 is returned as is."""
+    if images.dtype == torch.uint8:
+        return images
+    levels = images.float().clamp(0, 1) * 255
+    return torch.where((levels - levels.round()).abs() < 5e-5, levels.round(), levels)
+
+
+def add_perturbation(images: Tensor, perturbation: Tensor, max_change: float) -> Tensor:
+    """Return the sum in the dtype of `images`, within [0, 1]. Rounding never enlarges an element's change."""
+    clean = images.to(torch.promote_types(images.dtype, torch.float32))
+    perturbation = perturbation.to(clean).clamp(-max_change, max_change)
+    result = (clean + perturbation).clamp(0, 1).to(images.dtype)
+    return torch.where((result - clean).abs() > perturbation.abs(), result.nextafter(images.clamp(0, 1)), result)
 
 
 def hash_image(pixels: Tensor) -> str:

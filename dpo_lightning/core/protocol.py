@@ -4,7 +4,9 @@ import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,12 +14,12 @@ from torch import Tensor
 
 from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.ensemble import list_members
-from dpo_lightning.core.forward import Model
+from dpo_lightning.core.forward import Model, evaluation_mode
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.gradient import Compiler
 from dpo_lightning.core.norms import Linf, Norm
-from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
-from dpo_lightning.core.pool import ImagePool
+from dpo_lightning.core.pixels import add_perturbation, hash_image, to_levels, to_uint8, to_unit_range
+from dpo_lightning.core.pool import ImagePool, MemoryPool
 from dpo_lightning.core.rng import create_key
 from dpo_lightning.exceptions import InputError
 
@@ -34,6 +36,16 @@ class AttackOutput(NamedTuple):
     images: Tensor
     gradients: Tensor
     bad_steps: Tensor
+
+
+class Execution(NamedTuple):
+    """The keyword arguments of an attack's call, with their defaults resolved."""
+
+    pool: ImagePool
+    chunker: Chunker
+    progress: Callable[[int], None] | None
+    compiler: Compiler | None
+    is_refined: bool
 
 
 class BaseAttack(ABC):
@@ -64,6 +76,7 @@ class BaseAttack(ABC):
     epsilon: float | str = "16/255"
     norm: Norm = Linf()
     seed: int = 0
+    _has_float_output = False
 
     def perturb(self, model: Model, images: Tensor, goal: Goal) -> Tensor:
         """Return the adversarial versions of `images`, floats in [0, 1] of shape (B, 3, H, W).
@@ -81,7 +94,9 @@ class BaseAttack(ABC):
 
     @property
     def budget(self) -> float:
-        """ε on the [0, 1] scale. Under the L∞ norm it is rounded down to whole 8-bit levels."""
+        """ε on the [0, 1] scale. Under the L∞ norm it is rounded down to whole 8-bit levels, for 8-bit output."""
+        if self._has_float_output:
+            return self.norm.parse_distance("epsilon", self.epsilon)
         return self.norm.parse_epsilon(self.epsilon)
 
     @property
@@ -124,6 +139,12 @@ class BaseAttack(ABC):
             validate()
         return attack
 
+    def with_float_output(self) -> Self:
+        """Return a copy that rounds neither ε nor its result, which has the floating-point dtype of the input."""
+        attack = copy.copy(self)
+        object.__setattr__(attack, "_has_float_output", True)
+        return attack
+
     @property
     def copy_count(self) -> int:
         """The number of copies of an image that pass through the model together, which sizes a batch."""
@@ -154,23 +175,80 @@ class BaseAttack(ABC):
         compiler: Compiler | None = None,
         is_refined: bool = False,
     ) -> AttackOutput:
-        """Call `perturb` on `images`, which are uint8 or floats in [0, 1], and enforce the budget.
+        """Attack a batch on the device of `images`. It also works under `no_grad`, `inference_mode` and autocast.
+
+        Args:
+            model: The surrogate: images in [0, 1] to logits. A module runs in eval mode, and is left as it was.
+            images: (B, 3, H, W), uint8 or floats in [0, 1]. The result is within ε of these values, unrounded.
+            goal: The labels, and the targets if there are any.
+            ids: An ID for each image. Unset means a hash of its pixels.
+            pool: The clean images of the data set, which include this batch under `ids`. Unset means this batch.
+            chunker: How many copies pass through the model at once. Unset means a number that suits the device.
+            progress: Called with each finished part of `count_gradients`, summed over the batch.
+            compiler: Compiles the step of an `Attack`. Unset means that it runs eagerly.
+            is_refined: Whether `model` comes from `refine_member` already, and is in eval mode.
 
         Raises:
-            InputError: If `perturb` returns another shape, or values that are not finite.
+            InputError: If the arguments' shapes or ranges are invalid, or one copy does not fit in memory.
         """
-        device, accelerators = images.device, [] if images.is_cpu else [images.device]
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(accelerators):
-            pixels = to_uint8(images)
-            clean, seed = to_unit_range(pixels), create_key(self.seed, *(ids or map(hash_image, pixels)))
-            (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
-            result = self.perturb(model, clean.clone(), goal.to(device))
+        _validate_batch(images, goal, ids, pool)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(images.device.type, enabled=False),
+            nullcontext() if is_refined else evaluation_mode(model),
+        ):
+            rounded, pixels = to_uint8(images), to_levels(images)
+            if not self._has_float_output and images.is_floating_point():
+                self._validate_rounding(to_unit_range(rounded), to_unit_range(pixels))
+            ids = [hash_image(image) for image in rounded.cpu()] if ids is None else ids
+            pool = MemoryPool(ids, rounded) if pool is None else pool
+            chunker = chunker or Chunker.for_device(images.device)
+            output = self._run_batch(model, pixels, goal, ids, Execution(pool, chunker, progress, compiler, is_refined))
+            if self._has_float_output:
+                result = add_perturbation(images, output.images - to_unit_range(pixels), self.budget)
+                return output._replace(images=result)
+            return output._replace(images=self.norm.quantize(output.images, pixels, self.budget))
+
+    def _project_images(self, images: Tensor, clean: Tensor) -> Tensor:
+        element_epsilon = clean.new_tensor(self.norm.get_element_size(self.budget, clean[0].numel()))
+        return self.norm.project(images, clean, element_epsilon)
+
+    def _validate_rounding(self, rounded: Tensor, clean: Tensor) -> None:
+        if not torch.allclose(self._project_images(rounded, clean), rounded, rtol=0, atol=1e-6):
+            raise InputError(
+                f"No 8-bit image is within epsilon={self.epsilon} of these floats. Round them to multiples of 1/255, "
+                "or call TransferAttack(model, ...)(images, labels), which returns floats."
+            )
+
+    def _run_batch(
+        self, model: Model, pixels: Tensor, goal: Goal, ids: Sequence[str], execution: Execution
+    ) -> AttackOutput:
+        """Attack `pixels` in [0, 255]. The output's images are float32 in [0, 1], within the budget."""
+        clean, accelerators = to_unit_range(pixels), [] if pixels.is_cpu else [pixels.device]
+        with torch.enable_grad(), torch.random.fork_rng(accelerators):
+            (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(create_key(self.seed, *ids))
+            result = self.perturb(model, clean.clone(), goal.to(clean.device))
         is_valid = isinstance(result, Tensor) and result.shape == clean.shape and result.is_floating_point()
         if not (is_valid and result.isfinite().all()):
             raise InputError(f"{type(self).__name__}.perturb must return finite floats of shape {tuple(clean.shape)}.")
-        element_epsilon = clean.new_tensor(self.norm.get_element_size(self.budget, clean[0].numel()))
-        projected = self.norm.project(result.detach().to(clean).clamp(0, 1), clean, element_epsilon)
         gradients = torch.full([len(pixels)], self.count_gradients(len(list_members(model))))
-        if progress:
-            progress(int(gradients.sum()))
-        return AttackOutput(self.norm.quantize(projected, pixels, self.budget), gradients, torch.zeros_like(gradients))
+        if execution.progress:
+            execution.progress(int(gradients.sum()))
+        projected = self._project_images(result.detach().to(clean).clamp(0, 1), clean)
+        return AttackOutput(projected, gradients, torch.zeros_like(gradients))
+
+
+def _validate_batch(images: Tensor, goal: Goal, ids: Sequence[str] | None, pool: ImagePool | None) -> None:
+    if images.ndim != 4 or goal.labels.ndim != 1 or not len(images) == len(goal.labels) > 0:
+        raise InputError(
+            f"Expected images of shape (B, 3, H, W) and B labels, not {tuple(images.shape)} "
+            f"and {goal.labels.numel()} labels of shape {tuple(goal.labels.shape)}."
+        )
+    for name, values in (("targets", goal.targets), ("ids", ids)):
+        if values is not None and len(values) != len(images):
+            raise InputError(f"There are {len(images)} images, but {len(values)} {name}.")
+    if pool is not None:
+        known_ids = pool.sorted_ids
+        if ids is None or any(known_ids[bisect_right(known_ids, image_id) - 1] != image_id for image_id in ids):
+            raise InputError("pool must hold each attacked image under its entry of ids. Pass both, or neither.")
