@@ -1,4 +1,4 @@
-"""Draw the images of transforms.md: python docs/draw_transforms.py"""
+"""Draw the images of the transforms reference: python docs/draw_transforms.py"""
 
 from collections.abc import Iterable
 from pathlib import Path

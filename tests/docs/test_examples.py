@@ -1,4 +1,4 @@
-"""The documented workflows: installation, the guide, the notebooks, and an attack on real models."""
+"""The documented workflows: installation, the sign-off guide, and an attack on real models."""
 
 import json
 import os
@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 import timm
 import tiny
@@ -24,29 +23,13 @@ from cli_utils import (
     wait_for_exit,
     write_config,
 )
-from nbclient import NotebookClient
+from docs_utils import DOCS, ROOT, find_code_blocks, find_commands, read_page
 from PIL import Image
 from safetensors.torch import save_file
 
 import dpo_lightning as dpo
-from dpo_lightning.cli.lightning_cli import AttackCLI
-from dpo_lightning.core.label_free import DEFAULT_LABEL_FREE_LOSS
-from dpo_lightning.options.benchmark import create_plan, parse_arguments
-from dpo_lightning.runs.config import to_serializable
 
-ROOT = Path(__file__).parents[2]
-GUIDE = ROOT / "docs/own-model.md"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def find_code_blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-
-
-def find_commands(page):
-    lines = "".join(find_code_blocks(page, "bash")).replace("\\\n", " ").splitlines()
-    matches = (re.search(r"(?:^|&& |bin/|srun )dpo-lightning (\w.*)", line) for line in lines)
-    return [shlex.split(match[1], comments=True) for match in matches if match]
+GUIDE = DOCS / "own-model.md"
 
 
 def test_predict_with_real_weights_on_sample_photos_uses_fast_path_and_succeeds(tmp_path):
@@ -118,7 +101,7 @@ def test_guide_commands_with_other_classes_write_report_curve_and_gate(cli, guid
             cli(*arguments)
     summary = read_summary("runs/mine")
     assert (summary["label_space"], list(summary["zoos"])) == ("separate", ["test", "test+jpeg:75+bits:4"])
-    assert summary["attack"]["loss"] == to_serializable(DEFAULT_LABEL_FREE_LOSS)
+    assert dpo.load_config("runs/mine/config.yaml").model.attack.loss == dpo.CrossEntropy()
     assert dpo.Run("runs/mine").rate("test", "clean_accuracy").rate == 1
     assert "dog (1)" in Path("runs/mine/report.html").read_text()
     assert len(read_rows("runs/curve/sweep.csv")) == 4
@@ -132,7 +115,7 @@ def test_guide_commands_with_other_classes_write_report_curve_and_gate(cli, guid
 
 def test_guide_preset_with_real_surrogates_attacks_other_classes(cli, guide_files):
     Path("mine.yaml").write_text(find_code_blocks(GUIDE, "yaml")[0])
-    (preset,) = re.findall(r"`--config (\S+)` before your own config", GUIDE.read_text(encoding="utf-8"))
+    (preset,) = re.findall(r"`--config (\S+)` before your own config", read_page(GUIDE))
     cli("predict", "--config", preset, "--config", "mine.yaml", "--model.steps=2", "--output=run")
     summary = read_summary("run")
     assert (summary["label_space"], len(summary["surrogate"]), summary["gradients"]) == ("separate", 2, 4 * 2)
@@ -175,44 +158,6 @@ def test_released_guide_commands_with_own_surrogate_write_report(cli, guide_file
     assert list(read_summary("runs/mine")["zoos"]) == ["test", "test+jpeg:75"]
     assert dpo.Run("runs/mine").rate("test", "clean_accuracy").rate == 1
     assert "dog (1)" in Path("runs/mine/report.html").read_text()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_docs_page_has_valid_commands_and_links(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for name, *arguments in find_commands(page):
-        # Skip options that depend on the hardware, and commands that depend on an earlier run.
-        if name == "benchmark":
-            assert create_plan(
-                parse_arguments([item for item in arguments if not item.startswith("--trainer.")])
-            ).tables
-        elif (
-            page != GUIDE
-            and name not in ("report", "list")
-            and not any(argument.endswith("best.yaml") for argument in arguments)
-        ):
-            program = AttackCLI(name, [argument for argument in arguments if not argument.startswith("--trainer.")])
-            assert program.config_init["zoo"].specs.keys() == {"validation", "test", "extra"}
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters", "expected"),
-    [
-        ("1-first-attack", "steps, zoo = 1, dpo.Zoo(None, 'efficientnet_b0.ra_in1k')", "report.html"),
-        ("2-three-patterns", "steps, space = [1, 2], {'amplitude': [0.1, 0.3], 'scale': [0.5, 0.9]}", "Pattern 3"),
-        ("3-your-own-transform", "steps, space = 1, {'strength': [0.2, 0.8]}", "{'strength': 0."),
-    ],
-    ids=["1", "2", "3"],
-)
-def test_notebook_with_small_parameters_prints_result(tmp_path, name, parameters, expected):
-    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
-    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    cell.source += "\nsource, limit, kl_images, copies = 'sample', 2, 1, 1"
-    cell.source += f"\nzoo = dpo.Zoo('efficientnet_b0.ra_in1k', None)\n{parameters}"
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    assert expected in str([cell.get("outputs") for cell in notebook.cells])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
