@@ -1,6 +1,7 @@
 """What identifies a run, and the directory in which it starts or resumes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,7 +53,7 @@ def identify_attack_run(
         "data": get_data_identity(images),
         SAMPLER_KEY: SAMPLER_VERSION,
     }
-    return create_manifest(command, identity, images)
+    return replace(create_manifest(command, identity, images), saves_images="transforms" not in config)
 
 
 def locate_run(

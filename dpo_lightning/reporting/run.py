@@ -10,7 +10,7 @@ from dpo_lightning.reporting.stored_scores import complete_summary
 from dpo_lightning.reporting.terminal import format_summary
 from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.ownership import list_figures
-from dpo_lightning.runs.results_file import convert_row, read_result_rows
+from dpo_lightning.runs.results_file import parse_row
 from dpo_lightning.runs.summary import get_rate
 
 
@@ -51,18 +51,16 @@ class Run:
     @property
     def figures(self) -> list[Path]:
         """The run's plots as PNG files. Each has a PDF beside it."""
-        paths = [path for path in list_figures(self.path, self.summary["command"]) if path.suffix == ".png"]
+        paths = [path for path in list_figures(self.path) if path.suffix == ".png"]
         return sorted(paths, key=lambda path: (path.stem.startswith("ex"), path.stem))
 
     def results(self) -> list[dict[str, str]]:
-        """Read the rows of `results.csv`.
+        """Return the rows of `results.csv` as the run wrote them, whatever has been edited in the file.
 
         Raises:
-            InputError: If the file is missing or malformed, or disagrees with `summary.json`.
+            InputError: If the file is edited or missing, and the journal cannot replace it.
         """
-        directory = RunDirectory(self.path)
-        # `evaluate` may have extended both files since `self.summary` was read.
-        return read_result_rows(directory.results_file, directory.read_manifest(), directory.read_summary())
+        return RunDirectory(self.path).read_rows()
 
     def read_rows(self) -> list[dict[str, Any]]:
         """Read `results()` with numbers, booleans and None in place of text, as for `pandas.DataFrame(rows)`.
@@ -70,7 +68,7 @@ class Run:
         Raises:
             InputError: As `results` does.
         """
-        return [convert_row(row, is_sweep="sweep" in self.summary) for row in self.results()]
+        return list(map(parse_row, self.results()))
 
     def _repr_html_(self) -> str:
         return format_summary_html(complete_summary(self.summary, self.results), self.path)

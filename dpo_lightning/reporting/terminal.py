@@ -14,10 +14,7 @@ from rich.text import Text
 
 from dpo_lightning.reporting.formatting import Summary, format_rate_on_two_lines
 from dpo_lightning.reporting.headline import describe_run, format_headline
-from dpo_lightning.reporting.stored_scores import complete_summary
 from dpo_lightning.reporting.tables import Table, create_tables
-from dpo_lightning.runs.directory import RunDirectory
-from dpo_lightning.runs.results_file import read_result_rows
 
 MIN_WIDTH, MAX_WIDTH = 40, 100
 """The bounds of the printed width, in columns."""
@@ -63,10 +60,6 @@ def format_summary(summary: Summary, path: Path) -> str:
 
     Long cells wrap and are never truncated. The last line has `path` unwrapped, so that it can be copied.
     """
-    directory = RunDirectory(path)
-    summary = complete_summary(
-        summary, lambda: read_result_rows(directory.results_file, directory.read_manifest(), directory.read_summary())
-    )
     width = get_text_width()
     console = rich.console.Console(file=(buffer := StringIO()), width=width, force_jupyter=False, color_system=None)
     for table in create_tables(summary, format_rate_on_two_lines):

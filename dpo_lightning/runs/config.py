@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,8 @@ from torch import Tensor
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.component import Component, get_short_name
 from dpo_lightning.core.losses import CrossEntropy, Logit
-from dpo_lightning.core.norms import Linf, Norm
-from dpo_lightning.core.transforms import Identity
-from dpo_lightning.core.update_rules import Momentum
+from dpo_lightning.core.norms import Norm
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.runs.schema import FORMAT1_ATTACK_OPTIONS
 
 
@@ -45,28 +45,20 @@ def to_serializable(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
-def get_attack_config(attack: Attack) -> dict[str, Any]:
+def get_attack_config(attack: BaseAttack) -> dict[str, Any]:
     """Return the attack's part of a config's `model` section."""
-    added_names = [field.name for field in fields(attack) if field.name not in FORMAT1_ATTACK_OPTIONS]
-    return {
-        "transform": None if type(attack.transform) is Identity else to_serializable(attack.transform),
-        "epsilon": attack.norm.format_distance(attack.budget),
-        "steps": attack.steps,
-        "copies": attack.copy_count,
-        "step_size": None if attack.step_size is None else attack.norm.format_distance(attack.alpha),
-        "decay": attack.decay,
-        "loss": to_serializable(attack.loss),
-        **{name: to_serializable(getattr(attack, name)) for name in added_names},
-    }
+    return to_serializable(attack.get_config())
 
 
-def drop_default_options(config: Mapping[str, Any], attack: Attack) -> dict[str, Any]:
+def drop_default_options(config: Mapping[str, Any], attack: BaseAttack) -> dict[str, Any]:
     """Remove from `config` the `Attack` fields that were added after format 1 and have their default value.
 
     Attack keys and run identities hash the result, so a new option does not invalidate stored work. A relative
     `step_size` becomes absolute, since both spellings are the same attack.
     """
     config = dict(config)
+    if not isinstance(attack, Attack):
+        return config
     if attack.has_relative_step:
         config["step_size"] = attack.norm.format_distance(attack.alpha)
     for field in fields(attack):
@@ -77,33 +69,7 @@ def drop_default_options(config: Mapping[str, Any], attack: Attack) -> dict[str,
     return config
 
 
-def describe_attack(attack: Attack) -> str:
-    """Format the attack as a single line."""
-    is_plain = attack.components == Attack(loss=attack.loss, norm=attack.norm, epsilon=0).components
-    name = (
-        str(attack.transform)
-        if type(attack.transform) is not Identity
-        else "plain MI-FGSM"
-        if is_plain
-        else "no transform"
-    )
-    norm = "" if attack.norm == Linf() else f"{attack.norm} ".replace("()", "")
-    parts = [
-        name,
-        f"T={attack.steps}",
-        f"N={attack.copy_count}",
-        f"{norm}ε={attack.norm.format_distance(attack.budget)}",
-    ]
-    if attack.step_size is not None:
-        parts.append(f"α={attack.alpha:.3g}" if norm else f"α={attack.alpha * 255:.3g}/255")
-    if attack.decay != 1:
-        parts.append(f"λ={attack.decay:g}")
-    for component in (attack.update_rule, *attack.refinements, attack.loss):
-        if component not in (Momentum(), CrossEntropy()):
-            parts.append("logit loss" if component == Logit() else str(component).removesuffix("()"))
-    if attack.ensemble == "alternate":
-        parts.append("one member per step")
-    return ", ".join(parts)
+describe_attack = Attack.describe
 
 
 def hash_config(config: Any) -> str:
@@ -112,10 +78,41 @@ def hash_config(config: Any) -> str:
     return hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def get_attack_key(attack: Attack) -> str:
+def get_attack_key(attack: BaseAttack) -> str:
     """Return the key under which a run stores the attack's records and candidate images."""
-    config = drop_default_options(get_attack_config(attack), attack)
-    return hash_config(config | {"step_size": attack.norm.format_distance(attack.alpha), "seed": attack.seed})
+    config = drop_default_options(get_attack_config(attack), attack) | {"seed": attack.seed}
+    if isinstance(attack, Attack):
+        config["step_size"] = attack.norm.format_distance(attack.alpha)
+    return hash_config(strip_paths(config))
+
+
+def _map_paths(value: Any, function: Callable[[Path], str]) -> Any:
+    """Apply `function` to each absolute path in a serialized config, also behind a prefix such as `hf:`."""
+    if isinstance(value, Mapping):
+        return {key: _map_paths(item, function) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_paths(item, function) for item in value]
+    match = re.fullmatch(r"(?s)([a-z-]{2,}:)?(.+)", value) if isinstance(value, str) else None
+    return (match[1] or "") + function(Path(match[2])) if match and os.path.isabs(match[2]) else value
+
+
+def strip_paths(config: Any) -> Any:
+    """Reduce each absolute path in a serialized config to its last part, which stays when a project moves."""
+    return _map_paths(config, lambda path: path.name)
+
+
+def relocate_paths(config: Any, run_path: Path) -> Any:
+    """Replace each missing absolute path in a run's stored config, if it has moved together with the run.
+
+    The replacement is the longest tail of the path that exists in `run_path` or in one of its parents.
+    """
+
+    def relocate_path(path: Path) -> str:
+        roots = [run_path.absolute(), *run_path.absolute().parents]
+        candidates = (root.joinpath(*path.parts[start:]) for start in range(len(path.parts)) for root in roots)
+        return str(next(filter(os.path.exists, candidates), path))
+
+    return _map_paths(config, relocate_path)
 
 
 def flatten_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,28 +1,36 @@
 """A run directory: its paths, its lock, and the check that a run may resume in it."""
 
+import csv
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import hash_image
+from dpo_lightning.data.dataset import ImageSet
+from dpo_lightning.data.holdout import TuningRecord
 from dpo_lightning.data.image_io import read_image, to_tensor
 from dpo_lightning.data.sources import MANIFEST_FILENAME
 from dpo_lightning.exceptions import InputError, VictimError, format_bullet_list
-from dpo_lightning.files import write_json
+from dpo_lightning.files import read_csv, write_json
 from dpo_lightning.models.probes import find_changed_probes
 from dpo_lightning.runs import edits, ownership
-from dpo_lightning.runs.config import hash_config
+from dpo_lightning.runs.config import hash_config, relocate_paths
 from dpo_lightning.runs.identity import PROBES_KEY, describe_changes, get_exact_identity
 from dpo_lightning.runs.journal import Journal, Records, read_records
+from dpo_lightning.runs.migration import migrate_manifest, migrate_summary
+from dpo_lightning.runs.results_file import SWEEP_COLUMNS, count_sweep_rows, format_row
 from dpo_lightning.runs.schema import FORMAT, IMPLICIT_SAMPLER_VERSION, RATE_KEYS, RATE_KINDS, SAMPLER_KEY, Manifest
 from dpo_lightning.runs.store import ResultStore
+from dpo_lightning.runs.summary import Scores, collect_scores, iterate_result_rows
 
 OVERWRITE_HINT = "Choose another --output, or pass --overwrite to replace the run."
 
@@ -53,17 +61,11 @@ def _require_keys(section: Mapping[str, Any], *keys: str) -> None:
 def _validate_summary(summary: Mapping[str, Any], manifest: Manifest) -> None:
     _require_keys(summary, "command", "settings", "models", "notes", "versions", "devices", "gradients")
     _require_keys(summary["data"], "images", "classes", "class_names", "labels")
-    _require_keys(summary["settings"], "seed_everything")
     if summary["command"] != manifest.command:
         raise ValueError(f"it describes a run of `{summary['command']}`")
-    if manifest.command != "evaluate":
-        _require_keys(summary, "attack", "surrogate")
-    for model in summary["models"]:
-        _require_keys(model, "model", "split", "weights")
-    if manifest.command == "sweep":
-        _require_keys(summary, "sweep")
+    if not manifest.saves_images:
         return
-    _require_keys(summary, "key", "perturbation", *(["search"] if manifest.command == "optimize" else []))
+    _require_keys(summary, "key", "perturbation")
     for entry in (*summary["models"], *summary["zoos"].values()):
         for kind in RATE_KINDS:
             _require_keys(entry[kind], *RATE_KEYS)
@@ -115,7 +117,7 @@ class RunDirectory:
     @property
     def has_started(self) -> bool:
         """Whether a run has passed validation here. It writes its config before any other output."""
-        return self.has_manifest and bool(ownership.list_outputs(self.path, self.read_manifest()))
+        return self.has_manifest and bool(ownership.list_result_files(self.path))
 
     def read_manifest(self) -> Manifest:
         """Read `run.json`, or raise `InputError` if it is missing, damaged or of a newer format."""
@@ -123,7 +125,7 @@ class RunDirectory:
             raise InputError(f"{self.path} is not a run directory: it has no {MANIFEST_FILENAME}. Check the path.")
         remedy = "Restore it, or run the command with another --output."
         with _read_versioned_json(self._manifest_file, remedy) as content:
-            manifest = Manifest.from_json(content)
+            manifest = Manifest.from_json(migrate_manifest(content))
             _require_keys(manifest.identity["data"], "size", "fingerprint")
             image_count = len(manifest.images) + len(manifest.tuning_ids)
             if image_count != (expected_count := manifest.identity["data"]["images"]):
@@ -138,11 +140,66 @@ class RunDirectory:
             raise InputError(f"The run in {self.path} has not finished. {remedy} to resume it.")
         with _read_versioned_json(self.summary_file, f"{remedy}, which writes it again.") as summary:
             _validate_summary(summary, manifest)
-            return summary
+            return migrate_summary(summary, self._collect_scores)
 
     def read_store(self) -> ResultStore:
         """Read the journal without taking the lock."""
         return ResultStore(Journal(self.journal, read_records(self.journal)))
+
+    def read_member_configs(self) -> list[tuple[str, Any]]:
+        """Return the split and the config of each scored model. Its paths follow a project that has moved."""
+        members = self.read_store().get_members()
+        return [(split, relocate_paths(config, self.path)) for (split, _), config in members.items()]
+
+    def _load_images(self, summary: Mapping[str, Any], store: ResultStore) -> tuple[ImageSet, Goal]:
+        manifest, record = self.read_manifest(), store.get_goal()
+        ids, files, digests = map(list, zip(*manifest.images, strict=True))
+        goal = Goal(torch.tensor(record.labels), None if record.targets is None else torch.tensor(record.targets))
+        goal = goal[torch.tensor(store.find_goal_indices(ids))]
+        labels = goal.labels.tolist() if summary["data"]["labels"] == "data" else None
+
+        def read_clean_image(index: int) -> Tensor:
+            return read_saved_image(self.clean, ids[index], digests[index])
+
+        images = ImageSet(ids, files, labels, None, manifest.identity["data"]["size"], read_clean_image, digests)
+        images.tuned_on = TuningRecord().extend([], [], summary.get("tuning_models", []))
+        return images, goal
+
+    def read_images(self) -> tuple[ImageSet, Goal]:
+        """Return the clean images that the results cover and their goal, without the data source."""
+        return self._load_images(self.read_summary(), self.read_store())
+
+    def _collect_scores(self, summary: Mapping[str, Any], ids: Sequence[str] | None = None) -> list[Scores]:
+        images, goal = self._load_images(summary, store := self.read_store())
+        indices = [images.indices[image_id] for image_id in ids or images.ids]
+        model_keys = [(model["split"], model["model"]) for model in summary["models"]]
+        return collect_scores(store, images, goal, summary.get("surrogate", []), summary["key"], indices, model_keys)
+
+    def read_scores(self, ids: Sequence[str] | None = None) -> list[Scores]:
+        """Read from the journal the scores of each model of the summary, on the images `ids` or on all images."""
+        return self._collect_scores(self.read_summary(), ids)
+
+    def read_rows(self) -> list[dict[str, str]]:
+        """Return the rows of `results.csv` as the run wrote them. Those of an edited file come from the journal.
+
+        Raises:
+            InputError: If the journal is incomplete, or the file of a sweep is missing or edited.
+        """
+        summary, path = self.read_summary(), self.results_file
+        if not summary["models"]:
+            return []
+        if path.is_file() and not edits.is_edited(self.path, path):
+            return read_csv(path)
+        if "key" in summary:
+            images, goal = self._load_images(summary, store := self.read_store())
+            records = store.get_attacks(summary["key"], images.ids)
+            return list(map(format_row, iterate_result_rows(images, goal, records, self._collect_scores(summary))))
+        # The journal does not say which attack is which cell of a sweep. Release 0.1.0 recorded no checksums.
+        with suppress(FileNotFoundError, UnicodeDecodeError, AttributeError, csv.Error):
+            rows = read_csv(path) if path.name not in edits.read_checksums(self.path) else []
+            if len(rows) == count_sweep_rows(summary) and list(rows[0]) == SWEEP_COLUMNS:
+                return rows
+        raise InputError(f"{path} is missing or was edited. Repeat the run's command, which writes it again.")
 
     def _lock_directory(self) -> None:
         """Take the lock, which ends with the process at the latest, and clean up after a killed run."""
@@ -185,8 +242,9 @@ class RunDirectory:
 
     def _delete_run(self) -> None:
         if self.has_manifest:
-            outputs = ownership.list_outputs(self.path, self.read_manifest())
-            ownership.delete_files(self.path, [*outputs, *ownership.list_journal_files(self.path), self._manifest_file])
+            edited = {path for path in ownership.list_derived_files(self.path) if edits.is_edited(self.path, path)}
+            paths = set(ownership.list_run_files(self.path, self.read_manifest())) - edited
+            ownership.delete_files(self.path, [*paths, self._manifest_file])
 
     def _restore_backup(self) -> None:
         if self._backup.is_complete:
@@ -196,13 +254,17 @@ class RunDirectory:
     def discard_backup(self) -> bool:
         """Delete the unedited files of the run that this one overwrites, and return whether there was one."""
         if self._backup.is_complete:
-            command = RunDirectory(self._backup.path).read_manifest().command
-            edits.copy_edited_files(self._backup.path, self.path, command)
+            edits.copy_edited_files(self._backup.path, ownership.list_derived_files(self._backup.path), self.path)
         return self._backup.discard()
 
-    def preserve_edits(self) -> AbstractContextManager[None]:
-        """Return the context in which to write derived files. An edited file that is replaced is kept as a copy."""
-        return edits.preserve_edits(self.path, self.read_manifest().command)
+    @contextmanager
+    def preserve_edits(self) -> Iterator[None]:
+        """Write derived files in this context. An edited file that is replaced is kept as a copy."""
+        with edits.preserve_edits(self.path, ownership.list_result_files(self.path)) as paths:
+            try:
+                yield
+            finally:
+                paths += ownership.list_result_files(self.path)
 
     def delete_candidates(self) -> None:
         """Delete the run's images under `candidates/`."""
@@ -256,20 +318,19 @@ class RunDirectory:
             conflict = self.describe_conflict(manifest)
             if conflict is None and not overwrite:
                 return read_records(self.journal)
-            outputs = ownership.list_outputs(self.path, self.read_manifest())
-            # A run that stopped during validation has no outputs, and must not block its corrected command.
-            if outputs and not overwrite:
+            # A run that stopped during validation must not block its corrected command.
+            if self.has_started and not overwrite:
                 raise InputError(conflict)
-            own_paths = {path for path in outputs if path.is_file() and not path.is_symlink()}
-            self._refuse_collisions(list({*outputs, *ownership.list_outputs(self.path, manifest)} - own_paths))
-            self._backup.create([*own_paths, *ownership.list_journal_files(self.path)])
+            own_paths = ownership.list_run_files(self.path, self.read_manifest())
+            self._refuse_collisions(list(set(ownership.list_images(self.path, manifest)) - set(own_paths)))
+            self._backup.create(own_paths)
         self._created_manifest = True
         write_json(self._manifest_file, manifest.to_json())
         return {}
 
     def describe_conflict(self, manifest: Manifest) -> str | None:
         """Return why the stored run cannot resume as `manifest`, or None if it can."""
-        stored, current = (item.to_json()["identity"] for item in (self.read_manifest(), manifest))
+        stored, current = (migrate_manifest(item.to_json())["identity"] for item in (self.read_manifest(), manifest))
         if SAMPLER_KEY in current and stored.setdefault(SAMPLER_KEY, IMPLICIT_SAMPLER_VERSION) != current[SAMPLER_KEY]:
             return (
                 f"{self.path} was started with sampler version {stored[SAMPLER_KEY]}, and this release has version "

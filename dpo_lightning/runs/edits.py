@@ -1,93 +1,71 @@
-"""Preservation of a user's edits to a run's derived files: its tables, configs, summary and figures.
+"""The rule for every derived file, such as a table, a config, a figure or a report.
 
-A file counts as edited if its checksum is not the one recorded when a command wrote it. Before such a file is replaced
-or deleted, it is copied to `edited-<name>`, which belongs to the user.
+A file counts as edited unless it has the checksum that was recorded when a command wrote it. Before an edited file is
+replaced or deleted, it is copied to `edited-<name>`, which belongs to the user.
 """
 
 import codecs
-import csv
 import hashlib
-import io
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from dpo_lightning.files import open_atomic_path, unescape_cell, write_json
-from dpo_lightning.runs.ownership import CHECKSUMS_FILENAME, list_derived_files
-from dpo_lightning.runs.results_file import DELIMITERS, REQUIRED_COLUMNS, SWEEP_COLUMNS
+from dpo_lightning.files import open_atomic_path, write_json
+
+CHECKSUMS_FILENAME = ".checksums.json"
 
 logger = logging.getLogger(__name__)
 
 
-def _compute_checksum(content: bytes) -> str:
-    """Hash `content`, ignoring a byte order mark and the kind of line ending."""
-    return hashlib.sha256(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()
+def _read_content(path: Path) -> bytes:
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
-def _read_checksums(root: Path) -> dict[str, str]:
-    """Return the checksums by relative path. Older runs have none."""
+def compute_checksum(path: Path) -> str:
+    """Hash a file, ignoring a byte order mark and the kind of line ending."""
+    return hashlib.sha256(_read_content(path)).hexdigest()
+
+
+def read_checksums(root: Path) -> dict[str, str]:
+    """Return the recorded checksums, by path relative to `root`. A missing or damaged record gives none."""
     try:
         return dict(json.loads((root / CHECKSUMS_FILENAME).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return {}
 
 
-def _get_derived_files(root: Path, command: str) -> dict[str, Path]:
-    return {path.relative_to(root).as_posix(): path for path in list_derived_files(root, command) if path.is_file()}
+def update_checksums(root: Path, checksums: Mapping[str, str]) -> None:
+    """Record `checksums`, by path relative to `root`, and drop those of deleted files."""
+    merged = {**read_checksums(root), **checksums}
+    write_json(root / CHECKSUMS_FILENAME, {name: value for name, value in merged.items() if (root / name).is_file()})
 
 
-def _normalize_cell(cell: str) -> str:
-    text = "_".join(unescape_cell(cell).casefold().split())
-    with suppress(ValueError):
-        return repr(float(text.replace(",", ".")))
-    return text
+def list_recorded_files(root: Path) -> list[Path]:
+    """List the existing files inside `root` that have a recorded checksum."""
+    paths = (root / name for name in read_checksums(root))
+    return [path for path in paths if path.is_file() and path.resolve().is_relative_to(root.resolve())]
 
 
-def _iterate_rows(content: bytes, delimiter: str) -> Iterator[tuple[str, ...]]:
-    """Yield the non-empty rows of a CSV file, without the differences that saving it in a spreadsheet makes."""
-    text = io.StringIO(content.decode("utf-8-sig", "replace"), newline="")
-    for row in csv.reader(text, delimiter=delimiter, skipinitialspace=True):
-        while row and not row[-1].strip():
-            row.pop()
-        if row:
-            yield tuple(map(_normalize_cell, row))
+def is_edited(root: Path, path: Path) -> bool:
+    """Return whether the file at `path` lacks the checksum that is recorded in `root`."""
+    return read_checksums(root).get(path.relative_to(root).as_posix()) != compute_checksum(path)
 
 
-def _is_redundant(content: bytes, path: Path) -> bool:
-    """Return whether the file at `path` has all of `content`. A table may have more rows, in any order."""
-    current_content = path.read_bytes()
-    if _compute_checksum(content) == _compute_checksum(current_content):
-        return True
-    if path.suffix == ".csv":
-        with suppress(csv.Error):
-            rows = set(_iterate_rows(current_content, ","))
-            return any(rows.issuperset(_iterate_rows(content, delimiter)) for delimiter in DELIMITERS)
-    return False
-
-
-def _has_standard_header(content: bytes) -> bool:
-    """Return whether a `results.csv` starts with a header that has no column of the user's."""
-    with suppress(csv.Error):
-        headers = (next(_iterate_rows(content, delimiter), ()) for delimiter in DELIMITERS)
-        return any(set(header) <= {*REQUIRED_COLUMNS, *SWEEP_COLUMNS} for header in headers)
-    return False
-
-
-def _write_copy(path: Path, content: bytes) -> Path:
-    """Write `content` beside `path`, under the first unused name."""
+def _copy_file(source: Path, path: Path) -> Path:
+    """Copy `source` beside `path`, under the first unused name."""
     names = (f"edited-{path.name}" if number == 1 else f"edited-{number}-{path.name}" for number in count(1))
     copy_path = next(candidate for candidate in map(path.with_name, names) if not os.path.lexists(candidate))
     with open_atomic_path(copy_path) as temporary_path:
-        temporary_path.write_bytes(content)
+        temporary_path.write_bytes(source.read_bytes())
     return copy_path
 
 
 def _log_copy(path: Path, copy_path: Path) -> None:
-    logger.warning("%s was edited after the run wrote it. The edited file is now %s.", path, copy_path)
+    logger.warning("%s was edited, or has no recorded checksum. It is kept as %s.", path, copy_path)
 
 
 def _get_file_version(path: Path) -> tuple[int, int]:
@@ -96,45 +74,37 @@ def _get_file_version(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def preserve_edits(root: Path, command: str) -> Iterator[None]:
-    """Keep a copy of each edited file that the block replaces, and record the checksums of the files that it writes.
+def preserve_edits(root: Path, paths: Iterable[Path]) -> Iterator[list[Path]]:
+    """Keep a copy of each edited file that the block replaces or deletes, and record the checksums of those it writes.
 
-    The copies are made before the block, so that a kill loses nothing. Those that prove redundant are deleted after it.
+    The copies are made before the block, so that a kill loses nothing. A copy is deleted after the block if the file
+    still starts with its content.
 
     Args:
-        root: The run directory, which the caller has locked.
-        command: The command that made the run.
+        root: The directory that holds the checksums.
+        paths: The files inside `root` that the block may write or delete.
+
+    Yields:
+        The list of `paths`. The block may append new files to it.
     """
-    checksums, versions, copy_paths = _read_checksums(root), {}, {}
-    for name, path in _get_derived_files(root, command).items():
-        versions[name], content = _get_file_version(path), path.read_bytes()
-        # `evaluate` extends the stored summary, so it keeps a user's keys in one that has no checksum.
-        is_extended = name == "summary.json" and name not in checksums
-        if not is_extended and checksums.get(name) != _compute_checksum(content):
-            copy_paths[name] = _write_copy(path, content)
+    paths = list(paths)
+    versions = {path: _get_file_version(path) for path in paths if path.is_file()}
+    copy_paths = {path: _copy_file(path, path) for path in versions if is_edited(root, path)}
     try:
-        yield
+        yield paths
     finally:
-        paths = _get_derived_files(root, command)
-        for name, copy_path in copy_paths.items():
-            if name in paths and _is_redundant(copy_path.read_bytes(), paths[name]):
+        for path, copy_path in copy_paths.items():
+            if path.is_file() and _read_content(path).startswith(_read_content(copy_path)):
                 copy_path.unlink()
             else:
-                _log_copy(root / name, copy_path)
-        written_paths = {name: path for name, path in paths.items() if versions.get(name) != _get_file_version(path)}
-        if written_paths:
-            checksums |= {name: _compute_checksum(path.read_bytes()) for name, path in written_paths.items()}
-            write_json(root / CHECKSUMS_FILENAME, checksums)
+                _log_copy(path, copy_path)
+        if written := [path for path in paths if path.is_file() and versions.get(path) != _get_file_version(path)]:
+            update_checksums(root, {path.relative_to(root).as_posix(): compute_checksum(path) for path in written})
 
 
-def copy_edited_files(backup_root: Path, root: Path, command: str) -> None:
-    """Copy the edited files of an overwritten run of `command` from `backup_root`, which is deleted next, to `root`."""
-    checksums = _read_checksums(backup_root)
-    for name, path in _get_derived_files(backup_root, command).items():
-        content = path.read_bytes()
-        if name in checksums:
-            is_edited = checksums[name] != _compute_checksum(content)
-        else:
-            is_edited = name == "results.csv" and not _has_standard_header(content)
-        if is_edited:
-            _log_copy(root / name, _write_copy(root / name, content))
+def copy_edited_files(backup_root: Path, paths: Iterable[Path], root: Path) -> None:
+    """Copy the edited files among `paths` from `backup_root`, which is deleted next, to their directories in `root`."""
+    for path in paths:
+        if is_edited(backup_root, path):
+            original_path = root / path.relative_to(backup_root)
+            _log_copy(original_path, _copy_file(path, original_path))

@@ -41,12 +41,13 @@ class Journal:
     """Thread-safe key-value records. Each process appends to a separate file, so writes never interleave.
 
     Args:
-        directory: The journal directory.
+        directory: The journal directory. None keeps the records in memory only.
         records: The records that it already holds.
     """
 
-    def __init__(self, directory: Path, records: Records) -> None:
-        self.path = directory / f"{uuid.uuid4().hex}.jsonl"
+    def __init__(self, directory: Path | None, records: Records) -> None:
+        self.directory = directory
+        self._filename = f"{uuid.uuid4().hex}.jsonl"
         self.records = records
         self._new_records: Records = {}
         self._lock = threading.Lock()
@@ -56,9 +57,10 @@ class Journal:
         if not records:
             return
         with self._lock:
-            self.path.parent.mkdir(exist_ok=True)
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps([time.time_ns(), list(records.items())]) + "\n")
+            if self.directory:
+                self.directory.mkdir(exist_ok=True)
+                with (self.directory / self._filename).open("a", encoding="utf-8") as file:
+                    file.write(json.dumps([time.time_ns(), list(records.items())]) + "\n")
             self.records.update(records)
             self._new_records.update(records)
 

@@ -7,17 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpo_lightning.files import TEMPORARY_SUFFIX
+from dpo_lightning.runs.edits import CHECKSUMS_FILENAME, list_recorded_files, read_checksums
 from dpo_lightning.runs.schema import Manifest
 
 SUBDIRECTORIES = ("images", "clean", "journal", "candidates", "figures")
-COMMON_FILES = ("config.yaml", "results.csv", "summary.json")
-CHECKSUMS_FILENAME = ".checksums.json"
-COMMAND_FILES = {"optimize": ("best.yaml", "trials.csv"), "sweep": ("sweep.csv",)}
-FIGURE_STEMS = {"optimize": "search", "sweep": "magnitude|models|decay|example-.+-.+"}
-RESERVED_NAMES = {
-    *(*SUBDIRECTORIES, *COMMON_FILES, CHECKSUMS_FILENAME, "run.json", "tables", "report.html"),
-    *(name for names in COMMAND_FILES.values() for name in names),
-}
+RESULT_FILES = ("config.yaml", "results.csv", "summary.json", "best.yaml", "trials.csv", "sweep.csv")
+FIGURE_PATTERN = r"(search|magnitude|models|decay|example-.+-.+)\.(png|pdf)"
+REPORT_TABLE_PATTERN = r"(success|rates|comparison|optima|pattern\d|robustness|parameters)\.(csv|md|tex)"
+RESERVED_NAMES = {*SUBDIRECTORIES, *RESULT_FILES, CHECKSUMS_FILENAME, "run.json", "tables", "report.html"}
 
 
 def _list_matches(directory: Path, pattern: str) -> list[Path]:
@@ -42,27 +39,34 @@ def list_candidate_images(root: Path, manifest: Manifest) -> list[Path]:
     )
 
 
-def list_figures(root: Path, command: str) -> list[Path]:
-    """List the PNG and PDF files that `command` writes to `figures/`."""
-    stems = FIGURE_STEMS.get(command)
-    return _list_matches(root / "figures", rf"({stems})\.(png|pdf)") if stems else []
+def list_figures(root: Path) -> list[Path]:
+    """List the PNG and PDF files in `figures/` that have the name of a run's plot."""
+    return _list_matches(root / "figures", FIGURE_PATTERN)
 
 
-def list_derived_files(root: Path, command: str) -> list[Path]:
-    """List the existing paths that `command` writes again whenever it is repeated."""
-    names = {*COMMON_FILES, *COMMAND_FILES.get(command, ())}
-    return [*(path for path in root.iterdir() if path.name in names), *list_figures(root, command)]
+def list_result_files(root: Path) -> list[Path]:
+    """List the existing paths that some command writes again whenever it is repeated."""
+    return [*(path for path in root.iterdir() if path.name in RESULT_FILES), *list_figures(root)]
 
 
-def list_outputs(root: Path, manifest: Manifest) -> list[Path]:
-    """List the existing paths that the run of `manifest` writes after its validation."""
-    image_directories = [] if manifest.command == "sweep" else [root / "images", root / "clean"]
-    return [
-        *list_derived_files(root, manifest.command),
-        *root.glob(CHECKSUMS_FILENAME),
-        *_list_images(image_directories, {image.id for image in manifest.images}),
-        *list_candidate_images(root, manifest),
-    ]
+def list_derived_files(root: Path) -> list[Path]:
+    """List the run's tables, configs, summary, figures and report. Earlier releases recorded fewer checksums."""
+    paths = [*list_recorded_files(root), root / "report.html", *_list_matches(root / "tables", REPORT_TABLE_PATTERN)]
+    if "config.yaml" not in read_checksums(root):
+        paths += list_result_files(root)
+    return [path for path in dict.fromkeys(paths) if path.is_file()]
+
+
+def list_images(root: Path, manifest: Manifest) -> list[Path]:
+    """List the existing paths to which the run of `manifest` writes an image."""
+    directories = [root / "images", root / "clean"] if manifest.saves_images else []
+    return [*_list_images(directories, {image.id for image in manifest.images}), *list_candidate_images(root, manifest)]
+
+
+def list_run_files(root: Path, manifest: Manifest) -> list[Path]:
+    """List every file of the run of `manifest`, except for `run.json` and the lock."""
+    paths = [*list_derived_files(root), root / CHECKSUMS_FILENAME, *list_images(root, manifest)]
+    return [path for path in (*paths, *list_journal_files(root)) if path.is_file() and not path.is_symlink()]
 
 
 def list_journal_files(root: Path) -> list[Path]:
@@ -81,7 +85,7 @@ def delete_files(root: Path, paths: Iterable[Path]) -> None:
     """Delete `paths`, and then the run's subdirectories that are empty."""
     for path in paths:
         path.unlink(missing_ok=True)
-    for directory in [*_list_candidate_directories(root), *(root / name for name in SUBDIRECTORIES)]:
+    for directory in [*_list_candidate_directories(root), *(root / name for name in (*SUBDIRECTORIES, "tables"))]:
         with suppress(OSError):
             directory.rmdir()
 

@@ -123,13 +123,14 @@ class Manifest:
     """Content of `run.json`. `identity` holds everything that must be equal for a run to resume.
 
     `images` are those that the results cover. `tuning_ids` are the other images of a search, which have only
-    temporary candidate files.
+    temporary candidate files. Without `saves_images`, no image belongs in `images/` or `clean/`.
     """
 
     command: str
     identity: dict[str, Any]
     images: list[ManifestImage]
     tuning_ids: tuple[str, ...] = ()
+    saves_images: bool = True
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -137,15 +138,15 @@ class Manifest:
             "command": self.command,
             "identity": {"command": self.command, **self.identity},
             "images": [[image.id, image.file, image.digest] for image in self.images],
-        } | ({"tuning_ids": list(self.tuning_ids)} if self.tuning_ids else {})
+            "tuning_ids": list(self.tuning_ids),
+            "saves_images": self.saves_images,
+        }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
         identity = {key: item for key, item in value["identity"].items() if key != "command"}
         images = [ManifestImage(id=row[0], file=row[1], digest=row[2]) for row in value["images"]]
-        return cls(
-            command=value["command"], identity=identity, images=images, tuning_ids=tuple(value.get("tuning_ids", ()))
-        )
+        return cls(value["command"], identity, images, tuple(value["tuning_ids"]), value["saves_images"])
 
 
 class DataIdentity(TypedDict):

@@ -43,7 +43,7 @@ class ResultStore:
 
     def _create_incomplete_error(self, subject: str) -> InputError:
         return InputError(
-            f"{self._journal.path.parent} is incomplete: it lacks {subject}. Repeat the command that made the run, "
+            f"{self._journal.directory} is incomplete: it lacks {subject}. Repeat the command that made the run, "
             "which redoes the missing work, and then any `evaluate` that added models."
         )
 
@@ -76,6 +76,13 @@ class ResultStore:
     def get_goal(self) -> GoalRecord:
         """Return the stored labels and targets."""
         return GoalRecord.from_json(self._get_record((Tag.GOAL,), "the labels"))
+
+    def find_goal_indices(self, ids: Sequence[str]) -> list[int]:
+        """Return the index of each of `ids` in the stored goal, which also has a search's tuning images."""
+        indices = {image_id: index for index, image_id in enumerate(self.get_goal().ids)}
+        if not indices.keys() >= set(ids):
+            raise self._create_incomplete_error("labels")
+        return [indices[image_id] for image_id in ids]
 
     def add_execution(self, execution: ExecutionSummary) -> None:
         """Store how the latest attack ran, so that a repeated command reports it too."""

@@ -96,8 +96,6 @@ def create_scores(
 
 def get_tuning_models(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return the metadata of the models on which a run's attack was tuned."""
-    if "search" in summary and "tuning_models" not in summary:  # Release 0.1.0 stored only the validation split.
-        return [model for model in summary["models"] if model["split"] == "validation"]
     return summary.get("tuning_models", [])
 
 

@@ -119,8 +119,14 @@ def test_evaluate_with_target_option_counts_targeted_success(cli):
 
 
 def test_optimize_with_released_tune_names_writes_their_trials(cli):
-    names = ["0_scale", "1_0_blocks", "1_share", "step_size", "copies", "loss"]
-    spaces = ["0_scale=[0.5,0.9]", "1_0_blocks=1..2", "1_share=[0.25,0.5]", "step_size=[4/255,8/255]", "copies=[1,2]"]
+    names = ["Zoom.scale", "BSR.blocks", "OneOf.share", "step_size", "copies", "loss"]
+    spaces = [
+        "Zoom.scale=[0.5,0.9]",
+        "BSR.blocks=1..2",
+        "OneOf.share=[0.25,0.5]",
+        "step_size=[4/255,8/255]",
+        "copies=[1,2]",
+    ]
     options = [f"--config={FORMAT1 / 'combination.yaml'}", f"--tune={','.join(names)}", "--model.steps=2"]
     cli("optimize", *TINY_OPTIONS, *options, *(f"--space.{space}" for space in spaces), "--search=grid", "--output=run")
     assert set(names) <= dpo.Run("run").best.keys()

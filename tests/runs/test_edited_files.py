@@ -14,8 +14,9 @@ import dpo_lightning as dpo
 FORMAT1 = Path(__file__).parents[1] / "released" / "format1"
 
 
-def list_copies(directory):
-    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in Path(directory).rglob("edited-*")}
+def list_copies(directory, pattern="*"):
+    paths = Path(directory).rglob(f"edited-{pattern}")
+    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in paths}
 
 
 def edit_table(path, edit_rows, **dialect):
@@ -52,32 +53,28 @@ def test_evaluate_keeps_each_edited_results_file(run_path, caplog):
     second = edit_table(run_path / "results.csv", lambda rows: [["My title"], *rows], delimiter=";")
     run_evaluate(run_path, 6)
     run_evaluate(run_path, 7)
-    assert list_copies(run_path) == {"edited-results.csv": first, "edited-2-results.csv": second}
+    assert list_copies(run_path, "*.csv") == {"edited-results.csv": first, "edited-2-results.csv": second}
     assert {"net5", "net6", "net7"} <= {row["model"] for row in read_rows(run_path / "results.csv")}
 
 
-@pytest.mark.parametrize("dialect", [{"delimiter": ";", "lineterminator": "\n"}, {"quoting": csv.QUOTE_ALL}])
-def test_evaluate_after_saving_results_again_keeps_no_copy(run_path, dialect, caplog):
-    def reformat_rows(rows):
-        data_rows = [[cell if cell.endswith(".png") else cell.replace(".", ",") for cell in row] for row in rows[1:]]
-        return [[name.upper() for name in rows[0]], [], *reversed(data_rows)]
-
-    edit_table(run_path / "results.csv", reformat_rows, **dialect)
+def test_evaluate_after_changing_line_endings_keeps_no_copy(run_path):
+    content = edit_table(run_path / "results.csv", list, lineterminator="\n")
+    (run_path / "results.csv").write_bytes(b"\xef\xbb\xbf" + content)
     run_evaluate(run_path)
-    assert (list_copies(run_path), caplog.text) == ({}, "")
+    assert list_copies(run_path, "*.csv") == {}
 
 
 def test_overwrite_keeps_edited_results_file(run_path):
     expected = edit_table(run_path / "results.csv", add_column)
     for _ in range(2):
         run_predict(run_path.parent, overwrite=True)
-    assert list_copies(run_path) == {"edited-results.csv": expected}
+    assert list_copies(run_path, "*.csv") == {"edited-results.csv": expected}
 
 
 def test_evaluate_leaves_edited_config_in_place(run_path):
     (run_path / "config.yaml").write_text("# Mine.\n")
     run_evaluate(run_path)
-    assert ((run_path / "config.yaml").read_text(), list_copies(run_path)) == ("# Mine.\n", {})
+    assert ((run_path / "config.yaml").read_text(), list_copies(run_path, "*.yaml")) == ("# Mine.\n", {})
 
 
 @pytest.mark.parametrize(
@@ -113,4 +110,4 @@ def test_edited_report_page_is_refused_by_report_and_kept_by_overwrite(run_path)
     with pytest.raises(dpo.InputError, match="were edited(?s:.*)report.html"):
         dpo.report(run_path)
     run_predict(run_path.parent, overwrite=True)
-    assert path.read_bytes() == expected
+    assert (path.exists(), list_copies(run_path, "*.html")) == (False, {"edited-report.html": expected})

@@ -1,17 +1,19 @@
 """A run replaces and deletes only its own files, and damaged files give the right result or an error."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import tiny
-from cli_utils import write_config
+from cli_utils import read_rows, write_config
 
 import dpo_lightning as dpo
 from dpo_lightning.runs.directory import RunDirectory
 
 FORMAT1 = Path(__file__).parents[1] / "released" / "format1"
+ADBDE25 = FORMAT1.with_name("adbde25")
 USER_FILES = [
     *("sub/.thesis.tex.partial", ".notes.partial", f"sub/.{'a' * 32}.partial", "notes.txt", "journal/diary.jsonl"),
     *("images/mine.png", "clean/notes.txt", "figures/mine.png", "tables/mine.tex", "candidates/notes.txt"),
@@ -46,7 +48,7 @@ def test_overwrite_replaces_format1_run_and_report_and_keeps_user_files(cli, con
     for arguments in (["--output=run", "--overwrite"], ["--output=run"], ["--output=fresh"]):
         cli("predict", config, *arguments)
     actual, expected = (
-        {name: content for name, content in read_files(path).items() if not name.startswith("journal/")}
+        {name: content for name, content in read_files(path).items() if not re.search("^journal/|edited-", name)}
         for path in ("run", "fresh")
     )
     assert actual.keys() - expected.keys() == set(USER_FILES) - {"journal/diary.jsonl"}
@@ -81,12 +83,22 @@ def test_acquire_lock_after_killed_overwrite_restores_run(stored_run):
     assert read_files(stored_run) == expected
 
 
-@pytest.mark.parametrize("name", ["sweep.csv", "figures/decay.png", ".lock"])
-def test_overwrite_with_colliding_user_file_is_refused(cli, config, stored_run, name):
-    write_files(stored_run, [name])
-    with pytest.raises(SystemExit, match=f"would overwrite its {name}"):
-        cli("sweep", config, "--output=run", "--overwrite")
-    assert (stored_run / name).read_text() == "mine"
+def test_overwrite_with_user_file_named_like_lock_is_refused(cli, config, stored_run):
+    write_files(stored_run, [".lock"])
+    with pytest.raises(SystemExit, match="would overwrite its .lock"):
+        cli("predict", config, "--output=run", "--overwrite")
+    assert (stored_run / ".lock").read_text() == "mine"
+
+
+def test_overwrite_keeps_user_files_named_like_results(cli, config):
+    cli("predict", config, "--output=run")
+    write_files("run", ["sweep.csv", "best.yaml"])
+    options = ["--output=run", "--overwrite", "--tune=epsilon"]
+    with pytest.raises(SystemExit, match="has 5 outputs"):
+        cli("sweep", config, *options, f"--zoo.test={json.dumps(tiny.create_spec(1, args={'classes': 5}))}")
+    assert Path("run/sweep.csv").read_text() == "mine"
+    cli("sweep", config, *options)
+    assert Path("run/edited-sweep.csv").read_text() == Path("run/best.yaml").read_text() == "mine"
 
 
 def test_overwrite_with_symlinked_images_is_refused(cli, config, stored_run, tmp_path):
@@ -113,29 +125,36 @@ def test_predict_with_output_in_image_directory_is_refused(cli, config, source, 
     assert len(list(Path(output).iterdir())) == 8
 
 
-@pytest.mark.parametrize("name", ["predict", "sweep"])
-@pytest.mark.parametrize(
-    "convert",
-    [
-        lambda text: "\ufeff" + text,
-        lambda text: text.replace(",", ";"),
-        lambda text: text.replace(",net2,", ", Net2 ,").replace(",test,0,", ",test,0.0,"),
-        lambda text: "Results\n\n" + text.replace(",", "\t").replace("image", "Image", 1) + "\t\t\n",
-    ],
-)
-def test_run_results_after_saving_again_returns_same_rows(tmp_path, name, convert):
-    path = shutil.copytree(FORMAT1 / name, tmp_path / "run") / "results.csv"
+CONVERSIONS = [
+    lambda text: text.replace(",", ";"),
+    lambda text: "Results\n\n" + text.replace(",", "\t").replace("image", "Image", 1),
+    lambda text: text[: text.rindex("\np0")],
+    lambda text: "",
+]
+
+
+@pytest.mark.parametrize("release", [FORMAT1, ADBDE25])
+@pytest.mark.parametrize("name", ["predict", "optimize"])
+@pytest.mark.parametrize("convert", [*CONVERSIONS, lambda text: text.replace(",0,", ",1,")])
+def test_run_results_with_edited_file_returns_rows_from_journal(tmp_path, release, name, convert):
+    path = shutil.copytree(release / name, tmp_path / "run") / "results.csv"
+    expected = read_rows(path)
     path.write_text(convert(path.read_text("utf-8")), "utf-8")
-    assert dpo.Run(path.parent).results() == dpo.Run(FORMAT1 / name).results()
+    assert dpo.Run(path.parent).results() == expected
+
+
+@pytest.mark.parametrize("release", [FORMAT1, ADBDE25])
+@pytest.mark.parametrize("convert", CONVERSIONS)
+def test_run_results_with_edited_file_of_sweep_is_refused(tmp_path, release, convert):
+    path = shutil.copytree(release / "sweep", tmp_path / "run") / "results.csv"
+    path.write_text(convert(path.read_text("utf-8")), "utf-8")
+    with pytest.raises(dpo.InputError, match="was edited. Repeat"):
+        dpo.Run(path.parent).results()
 
 
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("results.csv", lambda lines: lines[:-1], "rows for net0"),
-        ("results.csv", lambda lines: [*lines[:-1], lines[-1][:20]], "cells"),
-        ("results.csv", lambda lines: [*lines, lines[-1]], "several rows"),
-        ("results.csv", lambda lines: lines[1:], "no header"),
         ("summary.json", lambda lines: lines[:-9], "summary.json is damaged"),
         ("summary.json", lambda lines: [line.replace('"zoos"', '"z"') for line in lines], "no key 'zoos'"),
         ("run.json", lambda lines: ["[]"], "run.json is damaged"),
