@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
-from typing import Any, ClassVar, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +86,7 @@ class Attack(BaseAttack):
     refinements: Sequence[Refinement] = ()
     norm: Norm = field(default_factory=Linf)
     ensemble: EnsembleMode = "mean"
-    random_start: ClassVar[bool] = False
+    random_start: bool = False
 
     def __post_init__(self) -> None:
         self._resolve_components()

@@ -20,6 +20,7 @@ from dpo_lightning.core.transforms import BSR, Identity, Transform
 from dpo_lightning.core.update_rules import Momentum, UpdateRule
 from dpo_lightning.data.labels import Target, create_targets, validate_class_range
 from dpo_lightning.engine.batches import AttackBatch, ImageBatch
+from dpo_lightning.engine.direct_call import DirectCall
 from dpo_lightning.engine.surrogate import PlannedWork, Surrogate
 from dpo_lightning.engine.trainer import validate_precision
 from dpo_lightning.exceptions import InputError
@@ -70,6 +71,7 @@ class TransferAttack(pl.LightningModule):
         compile: Literal["auto"] | bool = "auto",
         class_map: Any = None,
         ensemble: EnsembleMode = "mean",
+        random_start: bool = False,
     ) -> None:
         """Configure the attack.
 
@@ -94,6 +96,7 @@ class TransferAttack(pl.LightningModule):
             compile: Whether to use torch.compile. auto compiles on a GPU when the planned work amortizes it.
             class_map: The surrogate's classes for each class of the victims, as in [281..285,207], or separate.
             ensemble: alternate runs one surrogate in each step.
+            random_start: Start from uniform noise within the budget, as PGD does.
 
         Raises:
             InputError: If an argument is invalid.
@@ -113,6 +116,7 @@ class TransferAttack(pl.LightningModule):
             refinements=refinements,
             norm=norm,
             ensemble=ensemble,
+            random_start=random_start,
         )
         self.specs = parse_models(surrogate)
         self.has_default_loss = loss is DEFAULT_LOSS
@@ -132,6 +136,31 @@ class TransferAttack(pl.LightningModule):
         self.target, self.precision = target, precision
         self.compile_option = compile  # `compile` is a method of nn.Module.
         self._standalone_surrogate: Surrogate | None = None
+        self._direct_call = DirectCall()
+
+    def forward(self, images: Tensor, labels: Tensor | None = None, targets: Tensor | None = None) -> Tensor:
+        """Attack one batch, as in `adversarial = attack(images, labels)`.
+
+        Each call has new draws, and `seed` reproduces the sequence of calls. An `nn.Module` runs as it is, with its
+        current weights, device and dtype, so `precision` and `compile` do not apply to it. Its mode, buffers and
+        gradients stay unchanged. It gets the images in [0, 1], unless a `ModelSpec` or timm's `pretrained_cfg` gives
+        a size, mean and std.
+
+        Args:
+            images: Floats in [0, 1], or uint8, (B, 3, H, W).
+            labels: Class indices, (B,). Unset means the surrogate's predictions.
+            targets: Class indices, (B,), for `target="data"`.
+
+        Returns:
+            Images within ε of `images`, with their dtype and device. For floats, neither ε nor the result is rounded.
+
+        Examples:
+            ```python
+            attack = dpo.TransferAttack(model, None, "8/255", steps=7, step_size="2/255", decay=0, random_start=True)
+            loss = torch.nn.functional.cross_entropy(model(attack(images, labels)), labels)
+            ```
+        """
+        return self._direct_call(self, images, labels, targets)
 
     def get_config(self, attack: Attack | None = None) -> dict[str, Any]:
         """Return the `model` section of a config, with `attack` in place of `self.attack` if it is set."""
