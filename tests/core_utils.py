@@ -67,6 +67,14 @@ def transform_images(transform, images, **key):
     return apply_batch(images, draws)
 
 
+def with_grid_values(component, index):
+    """Return `component` with each tunable parameter, its members' too, at `index` of its grid."""
+    values = {name: bounds.grid[index] for name, bounds in component.ranges.items()}
+    if isinstance(component, t.Chain | t.OneOf):
+        values["members"] = [with_grid_values(member, index) for member in component.members]
+    return component.with_values(values)
+
+
 def get_row(draws, index):
     return tree_map(lambda tensor: tensor[index], draws)
 
