@@ -8,36 +8,28 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import dpo_lightning
 from dpo_lightning.core.attack import Attack
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import InputError, format_bullet_list, validate_integer
 from dpo_lightning.models.zoo import Zoo
-from dpo_lightning.options.command import CommandOptions
-from dpo_lightning.options.config_file import read_config
-from dpo_lightning.options.config_merge import ConfigMerger
-from dpo_lightning.options.conversion import ValueConverter, is_null
-from dpo_lightning.options.loader import Config, load_config
+from dpo_lightning.options.config_file import is_null, read_config
+from dpo_lightning.options.config_merge import TRANSFORM_OPTION, MergedOptions, flatten_sections
+from dpo_lightning.options.conversion import ValueConverter
+from dpo_lightning.options.loader import Config
+from dpo_lightning.options.parser import get_command_parser
 from dpo_lightning.reporting.names import get_bundled_attack_name
 from dpo_lightning.runs.config import find_differences, flatten_config, to_serializable
 
 MAX_RUN_COUNT = 10_000
 MAX_ATTACK_COUNT = 500
 MAX_GRADIENTS = 100_000
-OPTION_TYPES: dict[str, Any] = {
-    "attacks": Any,
-    "surrogates": Any,
-    "seeds": list[int] | int | None,
-    "gradients": list[int] | int | None,
-    "reference": str | None,
-    "rate": Literal["success", "effect"],
-    "output": str | None,
-}
 DISPLAYED_OPTIONS = ("surrogate", "epsilon", "norm", "steps", "copies", "target", "compile")
 """The options of `model` that a table shows, or that change no result."""
-ENTRY_TYPES: dict[str, Any] = {"name": str | None, "reference": str | None, "scale": Literal["steps", "copies"] | None}
+SETTING_OPTIONS = (*DISPLAYED_OPTIONS, "precision", "class_map")
+"""The options of `model` that do not define an attack, so that a shared value may replace its own."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +67,7 @@ class BenchmarkPlan:
 
 @dataclass(frozen=True)
 class _AttackItem:
-    """An item of `attacks`. `config` is a path, a bundled name, an `Attack` or None."""
+    """An item of `attacks`. `config` is a path, a bundled name, an attack object or None."""
 
     config: Any
     overrides: dict[str, Any]
@@ -84,25 +76,9 @@ class _AttackItem:
     scale: Literal["steps", "copies"] | None
 
 
-class _SourceRecorder(ConfigMerger):
-    """Collects the configs and the flags as mappings, since each attack's config is merged before them."""
-
-    def __init__(self) -> None:
-        super().__init__(dict(CommandOptions(dpo_lightning.predict).merger.option_types) | OPTION_TYPES, {})
-        self.sources: list[Mapping[str, Any]] = []
-
-    def add_source(self, source: Mapping[str, Any]) -> None:
-        self.sources.append(source)
-
-
 def parse_arguments(arguments: list[str]) -> list[Mapping[str, Any]]:
     """Return the content of each `--config` file, and then the flags, for `create_plan`."""
-    recorder = _SourceRecorder()
-    if positionals := recorder.add_arguments(arguments):
-        raise InputError(
-            f"Unexpected argument {positionals[0]!r}. Quote a list, or omit its spaces, as in --attacks=[bsr,sia]."
-        )
-    return recorder.sources
+    return get_command_parser("benchmark").parse_arguments(arguments)[1]
 
 
 def _to_list(value: Any, name: str) -> list[Any]:
@@ -116,8 +92,8 @@ def _to_list(value: Any, name: str) -> list[Any]:
     return items
 
 
-def _parse_integers(value: Any, name: str, minimum: int, maximum: int | None = None) -> list[int]:
-    numbers: list[int] = ValueConverter().convert_value(_to_list(value, name), list[int], name)
+def _validate_integers(value: Any, name: str, minimum: int, maximum: int | None = None) -> list[int]:
+    numbers = _to_list(value, name)
     for number, count in Counter(numbers).items():
         validate_integer(f"Each of {name}", number, minimum, maximum)
         if count > 1:
@@ -142,7 +118,7 @@ def _create_shared_notes(shared: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _get_default_name(config: Any, overrides: Mapping[str, Any]) -> str:
     parts = []
-    if isinstance(config, Attack):
+    if isinstance(config, BaseAttack):
         parts.append(
             type(config.transform if type(config) is Attack else config).__name__.replace("Identity", "No transform")
         )
@@ -155,25 +131,23 @@ def _get_default_name(config: Any, overrides: Mapping[str, Any]) -> str:
 
 def _parse_item(item: Any, index: int) -> _AttackItem:
     overrides = dict(item) if isinstance(item, Mapping) else {"config": item}
-    config, converter = overrides.pop("config", None), ValueConverter()
-    if not isinstance(config, str | os.PathLike | Attack | None) or (config is None and not overrides):
+    config = overrides.pop("config", None)
+    if not isinstance(config, str | os.PathLike | BaseAttack | None) or (config is None and not overrides):
         raise InputError(
             f"attacks[{index}] must be a config's name or path, or a mapping such as "
             f"{{config: bsr, name: BSR-100, model.steps: 100}}, not {str(item)[:60]!r}."
         )
-    name, reference, scale = (
-        converter.convert_value(overrides.pop(key, None), annotation, f"attacks[{index}].{key}")
-        for key, annotation in ENTRY_TYPES.items()
-    )
+    labels = {key: overrides.pop(key, None) for key in ("name", "reference", "scale")}
+    labels["name"] = "" if is_null(labels["name"]) else labels["name"]
     for key in overrides:
         if str(key).partition(".")[0] not in ("model", "preset"):
             raise InputError(
-                f"attacks[{index}] has the key {key}. It accepts config, {', '.join(ENTRY_TYPES)}, preset, and "
+                f"attacks[{index}] has the key {key}. It accepts config, {', '.join(labels)}, preset, and "
                 "options of model such as model.steps."
             )
-    return _AttackItem(
-        config, overrides, " ".join((name or "").split()) or _get_default_name(config, overrides), reference, scale
-    )
+    labels = ValueConverter().parse_fields(_AttackItem, labels, f"attacks[{index}].")
+    labels["name"] = " ".join(labels["name"].split()) or _get_default_name(config, overrides)
+    return _AttackItem(config, overrides, **labels)
 
 
 def _resolve_references(items: list[_AttackItem], reference: str | None) -> list[_AttackItem]:
@@ -196,19 +170,59 @@ def _resolve_references(items: list[_AttackItem], reference: str | None) -> list
     return [replace(item, reference=find_name(item.reference) or default) for item in items]
 
 
-def _load_item(item: _AttackItem, shared: Sequence[Mapping[str, Any]], surrogate: Any) -> Config:
-    source, attack = item.config, item.config if isinstance(item.config, Attack) else None
-    names = [field.name for field in fields(Attack) if field.name != "seed"]
-    if attack:
-        source = {f"model.{name}": getattr(attack, name) for name in names}
-    selection = {} if surrogate is None else {"model.surrogate": surrogate}
+def _read_item_config(config: Any) -> dict[str, Any]:
+    """Return the options that an item's config or attack object sets."""
+    if isinstance(config, Attack):
+        names = [field.name for field in fields(Attack) if field.name != "seed"]
+        changed = [name for name in names if name == "transform" or getattr(config, name) != getattr(Attack(), name)]
+        return {f"model.{name}": getattr(config, name) for name in changed}
+    if isinstance(config, BaseAttack):
+        return {"model.attack": config}
+    return {} if config is None else read_config(os.fspath(config))
+
+
+def _find_replaced_options(own: MergedOptions, merged: MergedOptions, actual: Mapping[str, Any]) -> list[str]:
+    """Return the options that define an attack in `own`, and that have other values in `merged`, parsed as `actual`."""
+    names = [name for name in own.values if name.startswith("model.") and name.split(".")[1] not in SETTING_OPTIONS]
+    replaced = ["model.attack"] if names and actual.get("model.attack") and "model.attack" not in names else []
+    for name, expected in get_command_parser("predict").parse_values({key: own.values[key] for key in names}).items():
+        if isinstance(config := own.values[name], dict) and type(expected) is type(actual[name]):
+            keys = config.keys() - {"class_path"}
+            pairs = {f"{name}.{key}": (getattr(expected, key), getattr(actual[name], key)) for key in keys}
+        else:
+            pairs = {name: (expected, actual[name])}
+        replaced += [key for key, (old, new) in pairs.items() if to_serializable(old) != to_serializable(new)]
+    # `paper` selects the same published values for another surrogate or step count.
+    if (preset := own.values.get("preset")) and not replaced:
+        allowed = (preset, "paper") if str(preset).startswith("paper") else (preset,)
+        tuned = (merged.preset_overrides - own.preset_overrides) & actual[TRANSFORM_OPTION].get_values().keys()
+        replaced = [f"{TRANSFORM_OPTION}.{key}" for key in tuned] + ["preset"] * (actual.get("preset") not in allowed)
+    return sorted(replaced)
+
+
+def _load_item(item: _AttackItem, shared: Sequence[Mapping[str, Any]], surrogate: Any, trainer: Trainer) -> Config:
+    parser, selection = get_command_parser("predict"), {} if surrogate is None else {"model.surrogate": surrogate}
     try:
-        config = load_config(*([] if source is None else [source]), *shared, item.overrides, selection)
+        source = _read_item_config(item.config)
+        merged = parser.merge_sources([source, *shared, item.overrides, selection])
+        arguments, values = parser.create_arguments(merged, trainer=trainer)
+        attack, own = arguments["model"].attack, parser.merge_sources([source, item.overrides])
+        if values.get("preset") is not None:
+            values[TRANSFORM_OPTION] = attack.transform
+        replaced = _find_replaced_options(own, merged, values)
     except InputError as error:
         raise InputError(f"{item.name}: {error}") from error
-    if attack:  # This keeps a subclass.
-        config.model.attack = replace(attack, **{name: getattr(config.model.attack, name) for name in names})
-    return config
+    if replaced:
+        raise InputError(
+            f"The options for all attacks replace {', '.join(replaced)} of {item.name}, so its row would show another "
+            "attack. Remove that value from --config and the flags. To change one attack, set it in that item of "
+            "attacks, as in {config: dim, model.loss: logit}."
+        )
+    if isinstance(item.config, Attack):  # This keeps a subclass.
+        arguments["model"].attack = replace(
+            item.config, **{key.name: getattr(attack, key.name) for key in fields(Attack)}
+        )
+    return Config(arguments)
 
 
 def _validate_shared_options(configs: Sequence[tuple[str, Config]], skipped_sections: Sequence[str]) -> None:
@@ -245,26 +259,16 @@ def _select_data(variants: list[ImageData], tuned_on: Any, is_explicit: bool) ->
     return variants[-1]
 
 
-def _split_sources(sources: Sequence[Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Separate the options of `benchmark` from those that apply to each attack."""
-    own, shared = dict[str, Any](), list[dict[str, Any]]()
-    for source in sources:
-        if not isinstance(source, Mapping | str | os.PathLike):
-            raise InputError(f"config must be a config's name or path, a mapping, or a list of them, not {source!r}.")
-        mapping = source if isinstance(source, Mapping) else read_config(os.fspath(source))
-        section = mapping["model"] if isinstance(mapping.get("model"), Mapping) else {}
-        # A later source wins also where it names the option of `predict`.
-        if "model.surrogate" in mapping or "surrogate" in section:
-            if not is_null(mapping.get("surrogates")):
-                raise InputError("surrogates and model.surrogate are both set. Keep one.")
-            own.pop("surrogates", None)
-        if "seed_everything" in mapping:
-            if "seeds" in mapping:
-                raise InputError("seeds and seed_everything are both set. Keep one.")
-            own["seeds"] = mapping["seed_everything"]
-        own |= {key: value for key, value in mapping.items() if key in OPTION_TYPES}
-        shared.append({key: value for key, value in mapping.items() if key not in OPTION_TYPES})
-    return own, shared
+def _read_source(source: Any) -> dict[str, Any]:
+    """Return a config's options by their dotted names, with those of `predict` as the lists that they stand for."""
+    if not isinstance(source, Mapping | str | os.PathLike):
+        raise InputError(f"config must be a config's name or path, a mapping, or a list of them, not {source!r}.")
+    options = flatten_sections(source if isinstance(source, Mapping) else read_config(os.fspath(source)))
+    for single, several in (("model.surrogate", "surrogates"), ("seed_everything", "seeds")):
+        if single in options and not is_null(options.get(several)):
+            raise InputError(f"{several} and {single} are both set. Keep one.")
+    options |= {"surrogates": None} if "model.surrogate" in options else {}
+    return options | ({"seeds": options["seed_everything"]} if "seed_everything" in options else {})
 
 
 def create_plan(
@@ -281,27 +285,26 @@ def create_plan(
     Raises:
         InputError: If an option is invalid, or the attacks cannot share a table.
     """
-    own, shared = _split_sources(sources)
-    attacks, surrogates = (_to_list(own.get(name), name) for name in ("attacks", "surrogates"))
+    parser, configs = get_command_parser("benchmark"), list(map(_read_source, sources))
+    options, own_names = parser.merge_sources(configs), [*parser.own_names, "output", "max_success_rate"]
+    # The items of the first two are converted later, as options of each attack.
+    attacks, surrogates = (_to_list(options.values.pop(name, None), name) for name in ("attacks", "surrogates"))
+    own = parser.parse_values({name: value for name, value in options.values.items() if name in own_names})
     if not attacks:
         raise InputError("benchmark needs attacks, as in --attacks=[bsr_r50.yaml,strong_r50.yaml].")
-    seeds = _parse_integers(own.get("seeds"), "seeds", 0) or [0]
-    budgets: list[int | None] = [*sorted(_parse_integers(own.get("gradients"), "gradients", 1, MAX_GRADIENTS))] or [
-        None
-    ]
+    seeds = _validate_integers(own.get("seeds"), "seeds", 0) or [0]
+    gradients = sorted(_validate_integers(own.get("gradients"), "gradients", 1, MAX_GRADIENTS))
+    budgets: list[int | None] = [*gradients] or [None]
     validate_integer("The number of attacks", len(attacks), maximum=MAX_ATTACK_COUNT)
     run_count = len(attacks) * max(1, len(surrogates)) * len(seeds) * len(budgets)
     validate_integer("The number of runs, attacks × surrogates × seeds × gradients,", run_count, maximum=MAX_RUN_COUNT)
-    reference, rate, output = (
-        ValueConverter().convert_value(own.get(name, default), OPTION_TYPES[name], name)
-        for name, default in (("reference", None), ("rate", "success"), ("output", None))
-    )
-    common = load_config(*shared)
-    if common.max_success_rate is not None:
-        raise InputError("max_success_rate applies to one run. Use `evaluate` on a run directory of the benchmark.")
-    shared = [{key: value for key, value in item.items() if not str(key).startswith("trainer")} for item in shared]
-    items = _resolve_references([_parse_item(item, index) for index, item in enumerate(attacks)], reference)
-    loaded = [(item, _load_item(item, shared, surrogate)) for surrogate in surrogates or [None] for item in items]
+    trainer = trainer or parser.create_trainer(options)
+    shared = [
+        {name: value for name, value in config.items() if name not in own_names and not name.startswith("trainer.")}
+        for config in configs
+    ]
+    items = _resolve_references([_parse_item(item, index) for index, item in enumerate(attacks)], own.get("reference"))
+    loaded = [(item, _load_item(item, shared, model, trainer)) for model in surrogates or [None] for item in items]
     skipped_sections = [name for name, value in (("data", data), ("zoo", zoo)) if value is not None]
     _validate_shared_options([(item.name, config) for item, config in loaded], skipped_sections)
     variants, tables = [data or loaded[0][1].data], list[list[AttackEntry]]()
@@ -313,5 +316,6 @@ def create_plan(
         elif any(entry.name == item.name for entry in table):
             raise InputError(f"surrogates has {config.model.specs[0].label} more than once. Remove the repetition.")
         table.append(AttackEntry(item.name, item.reference, item.scale, config.model, entry_data))
-    zoo, trainer = zoo or loaded[0][1].zoo, trainer or common.trainer
-    return BenchmarkPlan(tables, seeds, budgets, rate, zoo, output, trainer, _create_shared_notes(shared))
+    zoo = zoo or loaded[0][1].zoo
+    rate: Literal["success", "effect"] = own.get("rate") or "success"
+    return BenchmarkPlan(tables, seeds, budgets, rate, zoo, own.get("output"), trainer, _create_shared_notes(shared))

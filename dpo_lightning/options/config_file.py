@@ -2,12 +2,14 @@
 
 import difflib
 import re
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from dpo_lightning.exceptions import InputError, format_error
+from dpo_lightning.runs.migration import migrate_config
 
 MAX_CONFIG_BYTES = 2_000_000
 MAX_NODE_COUNT = 100_000
@@ -23,30 +25,15 @@ class PlainScalar(str):
     """An unquoted scalar. The annotation of the parameter that receives it determines its type."""
 
 
-class PythonValue(NamedTuple):
-    """An object from `load_config`'s overrides, such as a model, which reaches its parameter unconverted."""
-
-    value: Any
-
-
-class _Extent(NamedTuple):
-    """The size of a YAML node with its aliases expanded."""
-
-    node_count: int
-    character_count: int
-    depth: int
-
-
-def _get_children(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [child for pair in node.value for child in pair]
-    return node.value if isinstance(node, yaml.SequenceNode) else []
+def is_null(value: Any) -> bool:
+    """Return whether a parsed value is None or an unquoted `null`."""
+    return value is None or (isinstance(value, PlainScalar) and value in ("null", "Null", "NULL"))
 
 
 class _ConfigLoader(yaml.SafeLoader):
     """A loader that enforces the limits, rejects duplicate keys, and returns unquoted scalars as `PlainScalar`.
 
-    YAML 1.1 would resolve `no` to False, `010` to 8 and `1:30` to 90, even in a class name or a path.
+    jsonargparse's loader would resolve `no` to False and `1.10` to 1.1, even in a class name or a path.
     """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
@@ -54,49 +41,48 @@ class _ConfigLoader(yaml.SafeLoader):
     def __init__(self, stream: str | bytes, origin: str) -> None:
         super().__init__(stream)
         self.origin = origin
-        self.depth = self.node_count = 0
-        self.extents: dict[yaml.Node, _Extent] = {}
+        self.node_count = self.character_count = self.depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
         self.depth += 1
-        self.node_count += 1
-        self._validate_extent(_Extent(self.node_count, 0, self.depth))
+        self._count_node(self.depth)
         node: Any = super().compose_node(parent, index)
         self.depth -= 1
-        if not is_alias:
-            self._validate_keys(node)
-            self.extents[node] = self._compute_extent(node)
-            self._validate_extent(self.extents[node])
-        elif node not in self.extents:
+        if is_alias and node.end_mark is None:
             raise InputError(f"{self.origin} has a cyclic alias: the value on line {self.line + 1} contains itself.")
+        if is_alias or isinstance(node, yaml.ScalarNode):
+            self._count_content(node, self.depth + 1)
+        elif isinstance(node, yaml.MappingNode):
+            _validate_keys(node)
         return node
 
-    def _compute_extent(self, node: yaml.Node) -> _Extent:
+    def _count_content(self, node: yaml.Node, depth: int) -> None:
+        """Count the characters of a scalar, or the descendants that an alias repeats."""
         if isinstance(node, yaml.ScalarNode):
-            return _Extent(1, len(node.value), 1)
-        extents = [self.extents[child] for child in _get_children(node)]
-        return _Extent(
-            1 + sum(extent.node_count for extent in extents),
-            sum(extent.character_count for extent in extents),
-            1 + max((extent.depth for extent in extents), default=0),
-        )
+            self.character_count += len(node.value)
+            return
+        for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            self._count_node(depth + 1)
+            self._count_content(child, depth + 1)
 
-    def _validate_extent(self, extent: _Extent) -> None:
+    def _count_node(self, depth: int) -> None:
+        self.node_count += 1
         limits = {"keys and values": MAX_NODE_COUNT, "characters": MAX_CONFIG_BYTES, "levels of nesting": MAX_DEPTH}
-        for size, (unit, limit) in zip(extent, limits.items(), strict=True):
+        for size, (unit, limit) in zip((self.node_count, self.character_count, depth), limits.items(), strict=True):
             if size > limit:
                 raise InputError(f"{self.origin} exceeds the limit of {limit:,} {unit}, with its aliases expanded.")
 
-    def _validate_keys(self, node: yaml.Node) -> None:
-        keys = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
-            line = key.start_mark.line + 1
-            if not isinstance(key, yaml.ScalarNode):
-                raise yaml.YAMLError(f"line {line} has a list or a mapping as a key.")
-            if key.value in keys:
-                raise yaml.YAMLError(f"line {line} sets {key.value} a second time. Merge the two.")
-            keys.add(key.value)
+
+def _validate_keys(node: yaml.MappingNode) -> None:
+    keys = set()
+    for key, _ in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.YAMLError(f"line {line} has a list or a mapping as a key.")
+        if key.value in keys:
+            raise yaml.YAMLError(f"line {line} sets {key.value} a second time. Merge the two.")
+        keys.add(key.value)
 
 
 def _construct_plain_scalar(loader: _ConfigLoader, node: Any) -> PlainScalar:
@@ -145,12 +131,7 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {_describe_syntax_error(error, content)}") from error
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin} is not UTF-8 text: {format_error(error)}. Save it as UTF-8.") from error
-    except (
-        yaml.YAMLError,
-        ValueError,
-        LookupError,
-        AttributeError,
-    ) as error:  # The last three: `!!int x` and the like.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three: as for `!!int x`.
         raise InputError(f"{origin} is not valid YAML: {format_error(error)}") from error
 
 
@@ -179,4 +160,4 @@ def read_config(name: str) -> dict[str, Any]:
         config = parse_yaml(file.read(MAX_CONFIG_BYTES + 1), str(path))
     if not config or not isinstance(config, dict):
         raise InputError(f"{path} must hold settings, as in `model: {{steps: 10}}`.")
-    return config
+    return migrate_config(config, path)

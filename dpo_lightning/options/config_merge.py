@@ -1,158 +1,113 @@
-"""Merging of config files and flags into one value per option."""
+"""Merging of configs and flags into one value for each option.
+
+jsonargparse's merge would keep the arguments of an earlier list's items, and split a key such as `space.SGM.gamma`.
+"""
 
 import difflib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from types import NoneType
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lightning.pytorch.loggers import Logger
+
+from dpo_lightning.core.component import Component
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.options.config_file import PlainScalar, parse_yaml, read_config
-from dpo_lightning.options.conversion import (
-    MAPPING_TYPES,
-    SEQUENCE_TYPES,
-    ValueConverter,
-    get_alternatives,
-    get_base_type,
-    is_null,
-    split_component_config,
-)
-from dpo_lightning.options.registry import REGISTRY, resolve_class
+from dpo_lightning.options.config_file import is_null
+from dpo_lightning.options.conversion import BOOLEANS, expand_union
+from dpo_lightning.options.registry import REGISTRY, resolve_class, split_component_config
 
 TRANSFORM_OPTION = "model.transform"
 
 
-@dataclass
-class ComponentConfig:
-    """A component's class, and only those arguments that the user set."""
+def split_name(name: str, options: Iterable[str]) -> tuple[str, str]:
+    """Split a dotted name into one of `options` and a key within that option's value, which may be empty.
 
-    base: type
-    cls: type | None
-    arguments: dict[str, Any] = field(default_factory=dict)
-    is_set: bool = False
+    Raises:
+        InputError: If the name starts with none of `options`.
+    """
+    for option in options:
+        if name == option or name.startswith(f"{option}."):
+            return option, name[len(option) + 1 :]
+    matches = difflib.get_close_matches(name[:100], options, 1)
+    hint = f"Did you mean {matches[0]}?" if matches else "--help lists the options."
+    raise InputError(f"Unknown option {name[:100]!r}. {hint}")
 
 
-class ConfigMerger:
-    """Accumulates config sources. A later source overrides an earlier one.
+def flatten_sections(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of one config by their dotted names.
+
+    Raises:
+        InputError: If a section is not a mapping, or an option is set twice.
+    """
+    entries = {str(name): value for name, value in source.items()}
+    for section in ("model", "data", "zoo", "trainer"):
+        options = entries.pop(section, None)
+        if not (is_null(options) or isinstance(options, Mapping)):
+            hint = "" if isinstance(options, str | list) else f" Pass it as the keyword {section}."
+            raise InputError(f"{section} must be a mapping of options, not {str(options)[:60]!r}.{hint}")
+        for key, value in {}.items() if is_null(options) else options.items():
+            if f"{section}.{key}" in entries:
+                raise InputError(f"{section}.{key} is set twice in one config. Remove one of the values.")
+            entries[f"{section}.{key}"] = value
+    return entries
+
+
+class MergedOptions:
+    """The result of several configs, of which a later one wins.
 
     Args:
-        option_types: The annotation of each option, by its dotted name.
+        sources: The configs, as nested or dotted mappings.
+        annotations: The type of each option, by its dotted name.
         defaults: The options' defaults, of which only the components' classes are used.
 
     Attributes:
+        values: The unconverted value of each option that was set. A component is an object, or a mapping of its
+            `class_path` and of only those fields that were set.
         preset_overrides: The transform's fields that were set with the preset or after it, and so override it.
     """
 
-    def __init__(self, option_types: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self.option_types = option_types
-        self.sections = {name.partition(".")[0] for name in option_types if "." in name}
+    def __init__(
+        self, sources: Iterable[Mapping[str, Any]], annotations: Mapping[str, Any], defaults: Mapping[str, Any]
+    ) -> None:
+        self.annotations, self.defaults = annotations, defaults
         self.values: dict[str, Any] = {}
         self.preset_overrides: set[str] = set()
-        self.components = {
-            name: ComponentConfig(base, None if defaults.get(name) is None else type(defaults[name]))
-            for name, annotation in option_types.items()
-            for base in REGISTRY
-            if set(get_alternatives(annotation)) - {NoneType} == {base}
-        }
+        for entries in map(flatten_sections, sources):
+            if "preset" in entries:
+                self.preset_overrides = set()
+            # A whole option precedes its dotted keys, and the preset follows the transform that would discard it.
+            for name in sorted(entries, key=lambda name: (name == "preset", name.count("."), "class_path" not in name)):
+                self._update_option(*split_name(name, annotations), entries[name])
 
-    def add_arguments(self, arguments: list[str]) -> list[str]:
-        """Merge the `--config` files in order and then the flags, and return the positional arguments."""
-        flags, positionals = {}, []
-        remaining = iter(arguments)
-        for argument in remaining:
-            if not argument.startswith("-"):
-                positionals.append(argument)
-                continue
-            flag, separator, text = argument.partition("=")
-            name = flag.removeprefix("--")
-            is_config = flag in ("--config", "-c")
-            annotation = str if is_config else self._get_flag_type(name)
-            text = text if separator else next(remaining, "")
-            if not text or (not separator and text.startswith("--")):
-                raise InputError(f"{flag} needs a value.")
-            if is_config:
-                self.add_source(read_config(text))
-            else:
-                flags[name] = _parse_flag_value(text, annotation, flag)
-        self.add_source(flags)
-        return positionals
+    def _update_option(self, option: str, key: str, value: Any) -> None:
+        types, previous = expand_union(self.annotations[option]), self.values.get(option)
+        is_plain = isinstance(value, list | tuple | Logger | BaseAttack) or (
+            bool in types and str(value).lower() in BOOLEANS
+        )
+        if key and not (is_null(previous) or isinstance(previous, Mapping | Component)):
+            raise InputError(f"{option}.{key} cannot be set, since {option} is not a mapping. Set {option} as a whole.")
+        if (bases := REGISTRY.keys() & types) and (key or not is_plain):
+            self._update_component(option, bases.pop(), {key: value} if key else value)
+        else:
+            self.values[option] = {**(previous if isinstance(previous, Mapping) else {}), key: value} if key else value
 
-    def add_source(self, source: Mapping[str, Any]) -> None:
-        """Merge one config file, or all flags. A whole option is applied before its dotted keys."""
-        entries: dict[str, Any] = {}
-        for name, value in self._flatten_sections(source):
-            if name in entries:
-                raise InputError(f"{name} is set twice in one config. Remove one of the values.")
-            entries[name] = value
-        if "preset" in entries:
-            self.preset_overrides = set()
-        for name in sorted(entries, key=lambda name: (name == "preset", name.count("."), "class_path" not in name)):
-            option, key = self._split_name(name)
-            if option in self.components:
-                self._update_component(option, {key: entries[name]} if key else entries[name])
-            elif not key:
-                self.values[option] = entries[name]
-            elif isinstance(mapping := self.values.get(option), dict):
-                self.values[option] = mapping | {key: entries[name]}
-            elif isinstance(mapping, str) and REGISTRY.keys() & get_alternatives(self.option_types[option]):
-                self.values[option] = {"class_path": mapping, key: entries[name]}
-            elif is_null(mapping):
-                self.values[option] = {key: entries[name]}
-            else:
-                raise InputError(f"{name} cannot be set, since {option} is not a mapping. Set {option} as a whole.")
-
-    def convert_values(self) -> dict[str, Any]:
-        """Return the value of each option that was set, converted to its type, with the components built."""
-        values = dict(self.values)
-        for name, component in self.components.items():
-            if component.cls is None and component.arguments:
-                raise InputError(f"{name} is null, so it has no field {', '.join(component.arguments)} to set.")
-            values[name] = component.cls and {"class_path": component.cls, "init_args": component.arguments}
-        converter = ValueConverter()
-        return {name: converter.convert_value(value, self.option_types[name], name) for name, value in values.items()}
-
-    def _flatten_sections(self, source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        for name, value in source.items():
-            if name not in self.sections:
-                yield str(name), value
-            elif isinstance(value, dict):
-                yield from ((f"{name}.{key}", item) for key, item in value.items())
-            elif not is_null(value):
-                raise InputError(f"{name} must be a mapping of options, not {str(value)[:60]!r}.")
-
-    def _split_name(self, name: str) -> tuple[str, str]:
-        """Split a dotted name into an option and a key within that option's value, which may be empty."""
-        for option in self.option_types:
-            if name == option or name.startswith(f"{option}."):
-                return option, name[len(option) + 1 :]
-        matches = difflib.get_close_matches(name[:100], self.option_types, 1)
-        hint = f"Did you mean {matches[0]}?" if matches else "--help lists the options."
-        raise InputError(f"Unknown option {name[:100]!r}. {hint}")
-
-    def _get_flag_type(self, name: str) -> Any:
-        if name in self.sections:
-            return dict
-        option, key = self._split_name(name)
-        return Any if key else self.option_types[option]
-
-    def _update_component(self, option: str, config: Any) -> None:
-        """Apply a component's config. Another class discards the arguments and the preset of earlier sources."""
-        component = self.components[option]
-        header, arguments = split_component_config(config, option)
-        if header:
-            cls = None if is_null(header["class_path"]) else resolve_class(component.base, header["class_path"])
-            if cls is not component.cls:
-                component.cls, component.arguments = cls, {}
+    def _update_component(self, option: str, base: type, config: Any) -> None:
+        """Apply a component's config. Another class discards the fields and the preset of earlier sources."""
+        default = self.defaults.get(option)
+        previous = self.values.get(option, type(default) if isinstance(default, base) else {})
+        previous, fields = split_component_config(previous, option), split_component_config(config, option)
+        if option == TRANSFORM_OPTION:
+            self.preset_overrides.update(fields)
+        if "class_path" in fields:
+            fields["class_path"] = None if is_null(fields["class_path"]) else resolve_class(base, fields["class_path"])
+            if fields["class_path"] is not previous.get("class_path"):
+                previous = {}
                 if option == TRANSFORM_OPTION:
                     self.values.pop("preset", None)
-        component.arguments |= arguments
-        component.is_set = True
-        if option == TRANSFORM_OPTION:
-            self.preset_overrides.update(arguments)
-
-
-def _parse_flag_value(text: str, annotation: Any, flag: str) -> Any:
-    """Parse a flag's value as YAML only if it is a list or a mapping, so that `#` and `:` stay in a name or a path."""
-    collection_types = (Any, *SEQUENCE_TYPES, *MAPPING_TYPES, *REGISTRY)
-    accepts_collection = any(get_base_type(member) in collection_types for member in get_alternatives(annotation))
-    return parse_yaml(text, flag) if accepts_collection and text.lstrip().startswith(("[", "{")) else PlainScalar(text)
+        merged = previous | fields
+        if merged.get("class_path", base) is not None:
+            self.values[option] = config if isinstance(config, base) else merged
+        elif names := merged.keys() - {"class_path"}:
+            raise InputError(f"{option} is null, so it has no field {', '.join(names)} to set.")
+        else:
+            self.values[option] = None

@@ -1,70 +1,66 @@
-"""Conversion of parsed YAML to the types of the parameters that receive it, in one pass."""
+"""From parsed YAML to a function's arguments: scalars are read as their annotations require, and components are built.
 
-import dataclasses
+jsonargparse validates the result. It would itself reject `010` as a number and `12` as a name, and cannot resolve
+`cross_entropy` to a class.
+"""
+
 import inspect
+import math
+import operator
+import os
 import re
-import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from enum import Enum
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
+from enum import EnumType
+from functools import cache, reduce
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get_type_hints
 
+from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch.loggers import Logger
 
 from dpo_lightning.exceptions import InputError, format_error
-from dpo_lightning.options.config_file import PlainScalar, PythonValue
-from dpo_lightning.options.registry import REGISTRY, resolve_class
+from dpo_lightning.options.config_file import PlainScalar, is_null
+from dpo_lightning.options.registry import REGISTRY, resolve_class, split_component_config
 
 MAX_COMPONENT_COUNT = 1000
-NULL_SPELLINGS = ("null", "Null", "NULL")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-SEQUENCE_TYPES = (list, tuple, Sequence)
-MAPPING_TYPES = (dict, Mapping)
-TYPE_DESCRIPTIONS = {
-    NoneType: "null", bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path",
-} | dict.fromkeys(SEQUENCE_TYPES, "a list") | dict.fromkeys(MAPPING_TYPES, "a mapping")  # fmt: skip
+COLLECTION_TYPES = {list, tuple, Sequence, dict, Mapping}
+KNOWN_TYPES = {NoneType, bool, int, float, str, Path, *COLLECTION_TYPES, *REGISTRY}
+TYPE_DESCRIPTIONS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
 
 @cache
 def get_parameter_types(function: Callable[..., Any]) -> dict[str, Any]:
-    """Return the annotation of each parameter of a function or a constructor, or `Any` where it has none."""
-    parameters = inspect.signature(function).parameters
-    annotations = {name: parameter.annotation for name, parameter in parameters.items()}
+    """Return the annotation of each named parameter of a function or a constructor, or `Any` where it has none."""
+    parameters = inspect.signature(function).parameters.values()
+    annotations = {item.name: item.annotation for item in parameters if item.annotation is not item.empty}
     with suppress(NameError):  # A string annotation may name a type that is imported for type checking only.
-        is_plain_class = isinstance(function, type) and not dataclasses.is_dataclass(function)
+        is_plain_class = isinstance(function, type) and not is_dataclass(function)
         annotations |= get_type_hints(function.__init__ if is_plain_class else function)
-    return {name: Any if annotations[name] is inspect.Parameter.empty else annotations[name] for name in parameters}
+    return {item.name: annotations.get(item.name, Any) for item in parameters if item.kind is not item.VAR_KEYWORD}
 
 
-def get_alternatives(annotation: Any) -> list[Any]:
-    """Return the members of a union, or else the annotation itself, with type aliases expanded."""
+def expand_union(annotation: Any) -> dict[Any, tuple[Any, ...]]:
+    """Return the members of a union with their arguments, such as `{list: (int,), NoneType: ()}`."""
+    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if isinstance(annotation, TypeAliasType):
-        return get_alternatives(annotation.__value__)
-    if get_origin(annotation) in (Union, UnionType):
-        return [alternative for member in get_args(annotation) for alternative in get_alternatives(member)]
-    return [annotation]
+        return expand_union(annotation.__value__)
+    if origin in (Union, UnionType):
+        return {base: items for member in arguments for base, items in expand_union(member).items()}
+    if origin is Literal or isinstance(origin, EnumType):
+        return dict.fromkeys(map(type, arguments) if arguments else [str], ())
+    return {origin: arguments or (Any,) if origin in COLLECTION_TYPES else ()}
 
 
-def get_base_type(annotation: Any) -> Any:
-    """Return a type without its arguments, such as `list` for `list[int]`."""
-    return get_origin(annotation) or annotation
-
-
-def _is_enum(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, Enum)
-
-
-def _get_choices(annotation: Any) -> dict[str, Any]:
-    if _is_enum(annotation):
-        return dict(annotation.__members__)
-    return {str(choice): choice for choice in get_args(annotation)} if get_origin(annotation) is Literal else {}
-
-
-def _is_validated(annotation: Any) -> bool:
-    return get_base_type(annotation) in (*TYPE_DESCRIPTIONS, *REGISTRY) or bool(_get_choices(annotation))
+def is_typed(annotation: Any) -> bool:
+    """Return whether jsonargparse validates a value. Any other goes to its constructor, which validates it."""
+    types = expand_union(annotation)
+    items = (item for arguments in types.values() for item in arguments if item is not ...)
+    return types.keys() <= KNOWN_TYPES and all(map(is_typed, items))
 
 
 def _parse_number(text: str) -> int | float | None:
@@ -79,73 +75,44 @@ def _parse_number(text: str) -> int | float | None:
     return None
 
 
-def _is_boolean(value: Any) -> bool:
-    return isinstance(value, str) and value.lower() in BOOLEANS
-
-
-def _infer_types(value: Any) -> Any:
-    """Convert a value that has no usable annotation, such as an entry of a model's `args`."""
-    if isinstance(value, PythonValue):
-        return value.value
-    if isinstance(value, dict):
-        return {str(key): _infer_types(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_infer_types(item) for item in value]
-    if not isinstance(value, PlainScalar):
-        return value
-    if value in NULL_SPELLINGS:
+def _convert_scalar(value: str, types: set[Any]) -> Any:
+    """Read a scalar as a boolean or a number if `types` accepts that, and otherwise return it as typed."""
+    text, is_inferred = str(value), str not in types and not types <= KNOWN_TYPES
+    if not isinstance(value, PlainScalar) and (is_inferred or str in types):
+        return text
+    if is_null(value) and (is_inferred or NoneType in types):
         return None
-    number = _parse_number(value)
-    return BOOLEANS.get(value.lower(), str(value)) if number is None else number
+    if text.lower() in BOOLEANS and (is_inferred or bool in types):
+        return BOOLEANS[text.lower()]
+    number, number_types = _parse_number(text), {int, float} if is_inferred else types & {int, float}
+    if number is None or not number_types:
+        return text
+    return int(number) if number_types == {int} and number.is_integer() else number
 
 
-def _get_interpretations(value: Any, alternatives: list[Any]) -> list[Any]:
-    """Return the values of the types in `alternatives` that a scalar can stand for, the preferred one first."""
-    text, interpretations = str(value), list[Any]()
-    if isinstance(value, PlainScalar) or str not in alternatives:
-        number = _parse_number(text)
-        if bool in alternatives and text.lower() in BOOLEANS:
-            interpretations.append(BOOLEANS[text.lower()])
-        if int in alternatives and isinstance(number, int):
-            interpretations.append(number)
-        if float in alternatives and number is not None:
-            with suppress(OverflowError):
-                interpretations.append(float(number))
-        if int in alternatives and isinstance(number, float) and number.is_integer():
-            interpretations.append(int(number))
-    interpretations += [choices[text] for choices in map(_get_choices, alternatives) if text in choices]
-    return interpretations + [cls(text) for cls in (str, Path) if cls in alternatives]
+@contextmanager
+def translate_errors(prefix: str = "") -> Iterator[None]:
+    """Raise jsonargparse's errors as an `InputError` of one line. `prefix` precedes the name of the option."""
+    try:
+        yield
+    except ArgumentError as error:
+        match = re.match(r'Parser key "(.*?)":\s+Expected type: (.*?)\. Got value: (.*)', str(error))
+        if not match:
+            raise InputError(format_error(error).replace('Parser key "', f'"{prefix}')) from error
+        names = re.sub(r"Literal\[(.*?)]", lambda item: item[1].replace("'", "").replace(",", " |"), match[2])
+        *others, last = (TYPE_DESCRIPTIONS.get(name, name) for name in names.split(" | "))
+        expected = f"{', '.join(others)} or {last}" if others else last
+        hint = " Write a list in brackets, as in [1,2]." if "[" in names and not match[3].startswith("[") else ""
+        raise InputError(f"{prefix}{match[1]} must be {expected}, not {match[3][:60]}.{hint}") from error
 
 
-def _describe_types(annotations: Sequence[Any]) -> str:
-    """List the accepted values, as in `a whole number, data, random or null`."""
-    descriptions: list[str] = []
-    for annotation in annotations:
-        base_type = get_base_type(annotation)
-        descriptions += _get_choices(annotation) or [TYPE_DESCRIPTIONS.get(base_type) or f"a {base_type.__name__}"]
-    *others, last = dict.fromkeys(descriptions)
-    return f"{', '.join(others)} or {last}" if others else last
-
-
-def split_component_config(config: Any, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a component's config into `{"class_path": ...}`, which is empty if no class is named, and its arguments.
-
-    Args:
-        config: A class name, or a mapping whose arguments are under `init_args` or beside `class_path`.
-        name: The option's name, for error messages.
-    """
-    arguments = dict(config) if isinstance(config, dict) else {"class_path": config}
-    header = {"class_path": arguments.pop("class_path")} if "class_path" in arguments else {}
-    init_args = arguments.pop("init_args", None)
-    if not is_null(init_args) and not isinstance(init_args, dict):
-        raise InputError(f"{name}.init_args must be a mapping, not {reprlib.repr(init_args)}.")
-    arguments = {str(key).removeprefix("init_args."): value for key, value in arguments.items()}
-    return header, arguments if is_null(init_args) else init_args | arguments
-
-
-def is_null(value: Any) -> bool:
-    """Return whether a parsed value is None or an unquoted `null`."""
-    return value is None or (isinstance(value, PlainScalar) and value in NULL_SPELLINGS)
+@cache
+def _create_class_parser(cls: type) -> ArgumentParser:
+    parser = ArgumentParser(add_help=False, exit_on_error=False, parser_mode="json")
+    for name, annotation in get_parameter_types(cls).items():
+        if is_typed(annotation):
+            parser.add_argument(f"--{name}", type=annotation)
+    return parser
 
 
 class ValueConverter:
@@ -154,84 +121,70 @@ class ValueConverter:
     def __init__(self) -> None:
         self.component_count = 0
 
-    def convert_value(self, value: Any, annotation: Any, name: str) -> Any:
-        """Convert a parsed value to the type of its parameter. A scalar for a text parameter stays as typed.
-
-        Args:
-            value: A result of `parse_yaml`.
-            annotation: The parameter's type. A base class in `REGISTRY` is instantiated.
-            name: The option's name, for error messages.
+    def parse_values(
+        self, parser: ArgumentParser, values: Mapping[str, Any], annotations: Mapping[str, Any], prefix: str = ""
+    ) -> dict[str, Any]:
+        """Convert `values` according to their `annotations`, and validate them with `parser`.
 
         Raises:
-            InputError: If the value does not match the type.
+            InputError: If a value is invalid. The message has `prefix` before its name.
         """
-        alternatives = get_alternatives(annotation)
-        base_types = {get_base_type(alternative): alternative for alternative in alternatives}
-        if isinstance(value, PythonValue) or (is_null(value) and NoneType in base_types):
-            return _infer_types(value)
-        if isinstance(value, list):
-            for base_type in base_types.keys() & SEQUENCE_TYPES:
-                return self._convert_sequence(value, base_types[base_type], name)
-        elif (bases := REGISTRY.keys() & base_types) and not (bool in base_types and _is_boolean(value)):
+        annotations = {name: annotations.get(name, Any) for name in values}
+        values = {name: self.convert_value(value, annotations[name], prefix + name) for name, value in values.items()}
+        typed = {name: value for name, value in values.items() if is_typed(annotations[name])}
+        for name, value in values.items():
+            types = expand_union(annotations[name]).keys()
+            if value is None and not types & {NoneType, Any}:
+                raise InputError(f"{prefix}{name} needs a value, and cannot be null.")
+        with translate_errors(prefix):
+            namespace = parser.parse_object(typed, defaults=False)
+        return values | {name: namespace[name] for name in typed}
+
+    def parse_fields(self, cls: type, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """Call `parse_values` for some arguments of the constructor of `cls`."""
+        return self.parse_values(_create_class_parser(cls), values, get_parameter_types(cls), prefix)
+
+    def convert_value(self, value: Any, annotation: Any, name: str) -> Any:
+        """Read the scalars and build the components in a parsed value. Any other Python object is returned as is."""
+        types = expand_union(annotation)
+        item_types = [item for arguments in types.values() for item in arguments if item is not ...] or [Any]
+        if isinstance(value, list) or (isinstance(value, tuple | range) and types.keys() & COLLECTION_TYPES):
+            item_type = reduce(operator.or_, item_types)
+            return [self.convert_value(item, item_type, f"{name}[{index}]") for index, item in enumerate(value)]
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = PlainScalar(value) if isinstance(value, Real) and math.isfinite(value) else value
+        is_literal = is_null(value) or (bool in types and str(value).lower() in BOOLEANS)
+        if (bases := REGISTRY.keys() & types) and not (is_literal or isinstance(value, tuple(bases))):
             return self._build_component(value, bases.pop(), name)
-        elif isinstance(value, dict):
-            for alternative in alternatives:
-                if get_base_type(alternative) in MAPPING_TYPES or dataclasses.is_dataclass(alternative):
-                    return self._convert_mapping(value, alternative, name)
-        elif value is not None and (interpretations := _get_interpretations(value, alternatives)):
-            return interpretations[0]
-        if not all(map(_is_validated, alternatives)):
-            return _infer_types(value)
-        expected = _describe_types(alternatives)
-        actual = repr(value[:60]) if isinstance(value, str) else reprlib.repr(value)
-        raise InputError(f"{name} must be {expected}, not {actual}.")
-
-    def _convert_sequence(self, items: list[Any], annotation: Any, name: str) -> Sequence[Any]:
-        item_types = get_args(annotation) or (Any,)
-        is_tuple = get_base_type(annotation) is tuple
-        if not (is_tuple and get_args(annotation)) or item_types[-1] is ...:
-            item_types = item_types[:1] * len(items)
-        if len(item_types) != len(items):
-            raise InputError(f"{name} must have {len(item_types)} items, not {len(items)}.")
-        converted = [
-            self.convert_value(item, item_type, f"{name}[{index}]")
-            for index, (item, item_type) in enumerate(zip(items, item_types, strict=True))
-        ]
-        return tuple(converted) if is_tuple else converted
-
-    def _convert_mapping(self, mapping: dict[Any, Any], annotation: Any, name: str) -> dict[str, Any]:
-        """Convert a mapping's values. The fields of a dataclass such as `ModelSpec` stay a dict."""
-        field_types = {} if get_base_type(annotation) in MAPPING_TYPES else get_parameter_types(annotation)
-        value_type = (get_args(annotation) or (Any,))[-1]
-        return {
-            str(key): self.convert_value(value, field_types.get(key, value_type), f"{name}.{key}")
-            for key, value in mapping.items()
-        }
+        if isinstance(value, Mapping):
+            fields = next((get_parameter_types(cls) for cls in types if hasattr(cls, "__dataclass_fields__")), {})
+            item_type = (types.get(dict) or types.get(Mapping) or [Any])[-1]
+            return {
+                str(key): self.convert_value(item, fields.get(key, item_type), f"{name}.{key}")
+                for key, item in value.items()
+            }
+        return _convert_scalar(value, set(types)) if isinstance(value, str) else value
 
     def _build_component(self, config: Any, base: type, name: str) -> Any:
         self.component_count += 1
         if self.component_count > MAX_COMPONENT_COUNT:
             raise InputError(f"The config exceeds the limit of {MAX_COMPONENT_COUNT:,} components, at {name}.")
-        header, arguments = split_component_config(config, name)
-        if not header:
+        arguments = split_component_config(config, name)
+        if "class_path" not in arguments:
             raise InputError(f"{name} has arguments but no class. Name one, with --{name} or with `class_path`.")
-        cls = resolve_class(base, header["class_path"])
-        field_types, signature = get_parameter_types(cls), inspect.signature(cls)
-        accepts_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        if not accepts_any and (unknown := [str(key) for key in arguments if key not in field_types]):
-            known = ", ".join(field_types) or "none"
-            raise InputError(f"{cls.__name__} has no field {', '.join(unknown[:5])}. It has: {known}.")
-        if base is Logger and "save_dir" in field_types and signature.parameters["save_dir"].default is signature.empty:
+        cls = resolve_class(base, arguments.pop("class_path"))
+        annotations, signature = get_parameter_types(cls), inspect.signature(cls)
+        if base is Logger and "save_dir" in annotations and signature.parameters["save_dir"].default is signature.empty:
             arguments = {"save_dir": "."} | arguments  # As in Lightning's default logger.
+        if len(annotations) == len(signature.parameters) and (unknown := sorted(arguments.keys() - annotations)):
+            known = ", ".join(annotations) or "none"
+            raise InputError(f"{cls.__name__} has no field {', '.join(unknown[:5])}. It has: {known}.")
         try:
             signature.bind(**arguments)
         except TypeError as error:
             raise InputError(f"{cls.__name__} in {name} is {error}.") from error
-        values = {
-            str(key): self.convert_value(value, field_types.get(key, Any), f"{name}.{key}")
-            for key, value in arguments.items()
-        }
+        arguments = self.parse_fields(cls, arguments, f"{name}.")
         try:
-            return cls(**values)
+            return cls(**arguments)
         except ImportError as error:
             raise InputError(f"{cls.__name__} in {name} needs a missing package: {format_error(error)}") from error

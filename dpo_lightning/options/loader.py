@@ -2,16 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from numbers import Real
 from typing import Any
 
-import dpo_lightning
-from dpo_lightning.core.component import Component
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.options.command import SECTIONS, CommandOptions
-from dpo_lightning.options.config_file import MAX_DEPTH, PlainScalar, PythonValue
-
-COMMAND_NAMES = ("predict", "optimize", "sweep", "evaluate")
+from dpo_lightning.options.commands import COMMANDS
+from dpo_lightning.options.parser import SECTIONS, get_command_parser
 
 
 class Config(Mapping[str, Any]):
@@ -43,37 +38,14 @@ class Config(Mapping[str, Any]):
         return f"Config({dict(self)})"
 
 
-def _to_parsed_value(value: Any, keys: tuple[object, ...] = ()) -> Any:
-    """Convert the Python value at `keys` to the form that `parse_yaml` returns, so that it is validated alike."""
-    if len(keys) > MAX_DEPTH:
-        raise InputError(f"An override exceeds the limit of {MAX_DEPTH} levels of nesting.")
-    name = ".".join(map(str, keys))
-    if name in SECTIONS and isinstance(value, SECTIONS[name]):
-        raise InputError(
-            f"A {type(value).__name__} cannot be merged with other options. Pass it as the keyword {name}."
-        )
-    if name == "data.source" and isinstance(value, list | tuple):  # Images, or a tuple of images and labels.
-        return PythonValue(value)
-    if isinstance(value, Component):  # In this form, a dotted key can replace one of its fields.
-        init_args = {name: PythonValue(item) for name, item in value.get_init_args().items()}
-        return {"class_path": type(value), "init_args": init_args}
-    if isinstance(value, Mapping):
-        return {key: _to_parsed_value(item, (*keys, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_to_parsed_value(item, (*keys, index)) for index, item in enumerate(value)]
-    if isinstance(value, Real):
-        return PlainScalar(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value if isinstance(value, str | type | None) else PythonValue(value)
-
-
-def _pop_direct_arguments(overrides: dict[str, Any], options: CommandOptions) -> dict[str, Any]:
-    """Remove and return the keywords that are arguments of the command already, and no options of a config."""
-    classes = options.sections | {"overwrite": bool}
-    if not isinstance(overrides.get("overwrite", False), bool):
-        raise InputError(f"overwrite must be True or False, not {overrides['overwrite']!r}.")
-    return {name: overrides.pop(name) for name, cls in classes.items() if isinstance(overrides.get(name), cls)}
+def _to_flag(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Each source must be a config, a flag or a mapping, not a {type(source).__name__}.")
+    if not (isinstance(source, str) and source.startswith("--")):
+        return f"--config={os.fspath(source)}"
+    if "=" not in source:
+        raise InputError(f"The flag {source} needs its value in the same string, as in --model.steps=5.")
+    return source
 
 
 def load_config(
@@ -98,25 +70,16 @@ def load_config(
     Example:
         `predict(**load_config("strong_r50.yaml", {"model.steps": 20}))`
     """
-    if command not in COMMAND_NAMES:
-        raise InputError(f"command must be one of {', '.join(COMMAND_NAMES)}, not {command!r}.")
-    options, arguments, mappings = CommandOptions(getattr(dpo_lightning, command)), list[str](), []
-    direct_arguments = _pop_direct_arguments(overrides, options)
-    for source in (*sources, overrides):
-        if isinstance(source, Mapping):
-            mappings.append(_to_parsed_value(source))
-        elif isinstance(source, str) and source.startswith("--"):
-            if "=" not in source:
-                raise InputError(f"The flag {source} needs its value in the same string, as in --model.steps=5.")
-            arguments.append(source)
-        elif isinstance(source, str | os.PathLike):
-            arguments.append(f"--config={os.fspath(source)}")
-        else:
-            raise InputError(f"Each source must be a config, a flag or a mapping, not a {type(source).__name__}.")
-    options.merger.add_arguments(arguments)
-    for mapping in mappings:
-        options.merger.add_source(mapping)
-    values = options.convert_values()
-    if "model" in direct_arguments and values.keys() & {"preset", "seed_everything"}:
+    names = [name for name, entry in COMMANDS.items() if entry.is_single_run]
+    if command not in names:
+        raise InputError(f"command must be one of {', '.join(names)}, not {command!r}.")
+    if not isinstance(overrides.get("overwrite", False), bool):
+        raise InputError(f"overwrite must be True or False, not {overrides['overwrite']!r}.")
+    classes = {name: SECTIONS[name] for name in COMMANDS[command].sections} | {"overwrite": bool}
+    objects = {name: overrides.pop(name) for name, cls in classes.items() if isinstance(overrides.get(name), cls)}
+    parser, mappings = get_command_parser(command), [source for source in sources if isinstance(source, Mapping)]
+    _, configs = parser.parse_arguments(_to_flag(source) for source in sources if not isinstance(source, Mapping))
+    arguments, values = parser.create_arguments(parser.merge_sources([*configs, *mappings, overrides]), **objects)
+    if "model" in objects and values.keys() & {"preset", "seed_everything"}:
         raise InputError("preset and seed_everything do not apply to a TransferAttack object. Pass model as a mapping.")
-    return Config(options.create_arguments(values) | direct_arguments, values.get("max_success_rate"))
+    return Config(arguments, values.get("max_success_rate"))

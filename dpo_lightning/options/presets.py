@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from dpo_lightning.core.attack import Attack
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.paper import PAPER, paper_values
@@ -37,5 +38,7 @@ def apply_preset(model: TransferAttack, preset: str, overrides: Collection[str])
     Raises:
         InputError: If the preset is unknown, or Table 2 has no such cell.
     """
+    if not isinstance(model.attack, Attack):
+        raise InputError(f"preset sets a transform's values, and {type(model.attack).__name__} has none. Omit it.")
     values = {name: value for name, value in _get_preset_values(model, preset).items() if name not in overrides}
     model.attack = replace(model.attack, transform=model.attack.transform.with_values(values))

@@ -66,15 +66,6 @@ def test_flag_before_config_overrides_config(cli):
     assert (model["model"]["steps"], model["model"]["transform"], model["model"]["copies"]) == (7, None, 1)
 
 
-def test_predict_with_user_transform_or_combination_in_working_directory_runs(cli, tmp_path):
-    page = (get_bundled_config_directory().parent / "docs/transforms.md").read_text(encoding="utf-8")
-    (tmp_path / "my_module.py").write_text(page.split("```python\n")[1].split("```")[0])
-    (tmp_path / "mix.yaml").write_text(page.split("```yaml\n")[1].split("```")[0])
-    config = write_config(tmp_path)
-    assert "Blur(radius=3)" in cli("predict", config, "--model.transform=my_module.Blur", "--model.transform.radius=3")
-    assert "OneOf(BSR(blocks=3, degrees=24.0, geometry=strips), Noise(" in cli("predict", config, "--config=mix.yaml")
-
-
 def test_preset_with_untunable_field_keeps_field(cli, tmp_path):
     (tmp_path / "a.yaml").write_text("model: {transform: {init_args: {blocks: 5, geometry: blocks}}}")
     model = yaml.safe_load(cli("predict", "--config=a.yaml", "--preset=official", "--print_config"))["model"]

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import dpo_lightning as dpo
 from dpo_lightning.cli.lightning_cli import AttackCLI
-from dpo_lightning.options.command import ModelConfig
 from dpo_lightning.options.config_file import parse_yaml
 from dpo_lightning.options.conversion import ValueConverter
+from dpo_lightning.options.parser import ModelConfig
 
 NAMES = [
     "true",

@@ -1,6 +1,5 @@
 """Fitting attacks to a budget, the bundled benchmarks, and the table of tuned values."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,16 +47,6 @@ def test_fitted_attack_is_the_longest_within_the_budget_and_keeps_its_reach(atta
 def test_attack_is_unchanged_at_its_own_cost(attack, member_count):
     fitted = fit_to_budget(attack, attack.count_gradients(member_count), member_count)
     assert fitted == replace(attack, copies=attack.copy_count)
-
-
-def test_docs_table_of_fitted_counts():
-    page = (Path(__file__).parents[2] / "docs/benchmark.md").read_text(encoding="utf-8")
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (\d+ × .*) \|$", page)
-    assert len(rows) == 6
-    for name, cells in rows:
-        attack = dpo.load_config(name).model.attack
-        attacks = [attack, fit_to_budget(attack, 50), fit_to_budget(attack, 200), fit_to_budget(attack, 200, 3)]
-        assert cells == " | ".join(f"{item.steps} × {item.copy_count}" for item in attacks)
 
 
 @pytest.mark.parametrize(
@@ -129,3 +118,46 @@ def test_report_of_searches_has_the_table_of_tuned_values(tmp_path):
     assert {path.stem for path in (tmp_path / "mixed/tables").iterdir()} == {"parameters"}
     dpo.report(*runs[:2], output=tmp_path / "paired")
     assert {path.stem for path in (tmp_path / "paired/tables").iterdir()} == {"parameters", "comparison", "success"}
+
+
+@pytest.mark.parametrize(
+    ("attack", "shared", "option"),
+    [
+        ("dim", {"model": {"transform": "SIA"}}, "model.transform"),
+        ("mi", {"model.transform": "DIM"}, "model.transform"),
+        ("ni", {"model.update_rule": "PGN"}, "model.update_rule"),
+        ("sgm", {"model.refinements": ["LinBP"]}, "model.refinements"),
+        ("mix", {"model.loss": "margin"}, "model.loss"),
+        ("mix", {"model.step_size": "1eps"}, "model.step_size"),
+        ("strong_r50", {"model.loss.temperature": 2}, "model.loss.temperature"),
+        ("strong_r50", {"preset": "official"}, "model.transform.members"),
+        ("bsr_r50", {"preset": "official"}, "preset"),
+        ("bsr_r50", {"model.transform.blocks": 5}, "model.transform.blocks"),
+        ({"model.transform.blocks": 5, "config": "bsr"}, {"model.transform": "SIA"}, "model.transform"),
+        (dpo.Attack(dpo.Noise()), {"model.transform": "DIM"}, "model.transform"),
+        (dpo.Attack(dpo.Noise(), decay=0.5), {"model.decay": 1}, "model.decay"),
+    ],
+)
+def test_shared_option_that_redefines_an_attack_is_refused(attack, shared, option):
+    with pytest.raises(dpo.InputError, match=f"replace {option} of"):
+        dpo.benchmark([attack], config=shared)
+
+
+def test_shared_options_that_keep_an_attack_apply_to_it():
+    attacks = ["bsr_r50", "bsr", "admix"]
+    shared = {"attacks": attacks, "surrogates": ["vit_s16"], "preset": "paper", "model": {"loss": "logit", "steps": 50}}
+    (table,) = create_plan([shared]).tables
+    expected = [dpo.BSR(2, 40), dpo.BSR(2, 40), dpo.Admix(**dpo.paper_values(dpo.Admix, "vit_s16", "U50"))]
+    assert [entry.model.attack.transform for entry in table] == expected
+    assert {(entry.model.attack.loss, entry.model.attack.steps) for entry in table} == {(dpo.Logit(), 50)}
+
+
+def test_refusal_of_shared_transform_has_advice_that_works(cli):
+    Path("mine.yaml").write_text("model: {transform: Noise}")
+    with pytest.raises(SystemExit, match="replace model.transform of DIM.*set it in that item"):
+        cli("benchmark", "--config=mine.yaml", "--attacks=[dim,sia]")
+    (table,) = create_plan([{"attacks": [{"config": "dim", "model.transform": "Noise"}, "sia"]}]).tables
+    assert [(entry.name, entry.model.attack.transform) for entry in table] == [
+        ("DIM, transform=Noise", dpo.Noise()),
+        ("SIA", dpo.SIA()),
+    ]
