@@ -37,7 +37,7 @@ def prepare_steps(surrogate, refinements, pixels, labels):
 
     def take_steps(count):
         nonlocal state
-        with allow_tf32(prepared.network is not prepared.float32_network):
+        with allow_tf32():
             for _ in range(count):
                 state = run_step(inputs, state, chunker, compiler)
 

@@ -100,7 +100,7 @@ class GraphCompiler:
             return function(*tree_unflatten(merged, structure))
 
         result = call_function(*tensors)
-        if self.is_enabled and (compiled := self._compile(call_function, tensors, tree_leaves(result))):
+        if self.is_enabled and (compiled := self._compile(call_function, tensors, tree_leaves(result))) is not None:
             objects = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
             self._graphs[key] = compiled, tree_flatten(result)[1], objects
         return result

@@ -20,7 +20,7 @@ class ConvStep(NamedTuple):
     in `scalings` apply to the convolution's output, and those in `residual_scalings` to the residual, before the sum.
     """
 
-    conv: nn.Conv2d
+    conv: nn.Module
     relu: bool
     source: int
     residual: int | None = None
@@ -168,6 +168,15 @@ def join_convolutions(
         ]
         _replace_nodes(traced, list(sequence), create_layer(steps), tuple(inputs))
     return _recompile(traced)
+
+
+class ReplacementLayer(nn.Module):
+    """The base of layers that replace `original`. They have its public attributes, which a network may read."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        vars(self).update({name: value for name, value in vars(original).items() if not name.startswith("_")})
+        self._parameters.update(original._parameters)
 
 
 def replace_layers(network: nn.Module, replace: Callable[[nn.Module], nn.Module | None]) -> nn.Module:

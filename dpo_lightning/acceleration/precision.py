@@ -1,7 +1,7 @@
 """Floating-point formats: the surrogate's, and exact float32 for scoring and checks."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -12,16 +12,17 @@ from dpo_lightning.models.classifier import get_logits
 Precision = Literal["float32", "float16", "bfloat16"]
 
 
-def resolve_precision(option: Precision | Literal["auto"], device: torch.device) -> Precision:
+def resolve_precision(option: Precision | Literal["auto"] | None, device: torch.device) -> Precision:
     """Return the format for a `precision` option.
 
     `auto` is float16 on a GPU with tensor cores, bfloat16 on a CPU that computes in it natively, and else float32.
+    None is the same, except that a CPU keeps float32.
     """
-    if option != "auto":
+    if option is not None and option != "auto":
         return option
     if device.type == "cuda":
         return "float16" if torch.cuda.get_device_capability(device)[0] >= 7 else "float32"
-    has_bfloat16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    has_bfloat16 = option == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if has_bfloat16 else "float32"
 
 
@@ -47,11 +48,10 @@ def full_float32(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def allow_tf32(enabled: bool = True) -> Iterator[None]:
-    """Let float32 matrix products on a GPU use TF32 within the block. It has float16's mantissa."""
-    with _set_fp32_precision([torch.backends.cuda.matmul] if enabled else [], "tf32"):
-        yield
+def allow_tf32() -> AbstractContextManager[None]:
+    """Let float32 convolutions and matrix products on a GPU use TF32 within the block. It has float16's mantissa."""
+    cudnn: Any = torch.backends.cudnn
+    return _set_fp32_precision([torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn], "tf32")
 
 
 class CastNetwork(nn.Module):

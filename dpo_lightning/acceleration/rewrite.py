@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from dpo_lightning.acceleration.cpu.packing import pack_for_cpu, use_unfused_attention
+from dpo_lightning.acceleration.cuda import pack_for_cuda
 from dpo_lightning.acceleration.fusion import fold_batch_norm
 from dpo_lightning.acceleration.hooks import count_custom_backward_passes, is_hooked
 from dpo_lightning.acceleration.precision import CastNetwork, Precision, full_float32
-from dpo_lightning.acceleration.stems import reshape_stems
 from dpo_lightning.acceleration.vit import can_skip_tokens, skip_unused_tokens
 from dpo_lightning.core.chunking import is_out_of_memory
 from dpo_lightning.core.forward import LOSS_SCALE, copy_module
@@ -131,9 +131,7 @@ def _list_packing_rewrites(device: torch.device, precision: Precision, compiled:
         attention: list[Rewrite] = [use_unfused_attention] if precision == "bfloat16" else []
         can_pack = torch.backends.mkldnn.is_available() and not compiled
         return [[*attention, pack_for_cpu], attention] if can_pack else [attention]
-    if device.type != "cuda" or precision == "float32":
-        return [[]]
-    return [[reshape_stems], []]
+    return [[pack_for_cuda], []] if device.type == "cuda" else [[]]
 
 
 @torch.inference_mode(False)

@@ -1,5 +1,6 @@
 """Splits work into chunks that fit the device's memory."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -7,12 +8,12 @@ import torch
 
 from dpo_lightning.exceptions import InputError
 
-_ALLOCATION_MESSAGES = ("can't allocate memory", "MPS backend out of memory")
+_ALLOCATION_FAILURE = re.compile(r"can't allocate memory|out of memory|_ALLOC(ATION)?_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether `error` is a failed allocation. The CPU and MPS allocators raise a plain `RuntimeError`."""
-    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _ALLOCATION_MESSAGES)
+    """Return whether `error` is a failed allocation. Only torch's CUDA allocator raises a dedicated class for it."""
+    return isinstance(error, torch.OutOfMemoryError) or _ALLOCATION_FAILURE.search(str(error)) is not None
 
 
 @dataclass
@@ -64,6 +65,8 @@ class Chunker:
                         "or use a smaller model or image size."
                     ) from error
                 self.size = len(span) // 2
+            else:
+                start = span.stop
+                yield result
                 continue
-            start = span.stop
-            yield result
+            torch.cuda.empty_cache()  # cuBLAS and cuDNN allocate outside torch's cache, which the failed call filled.

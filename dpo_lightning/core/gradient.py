@@ -17,6 +17,9 @@ from dpo_lightning.core.losses import Loss
 from dpo_lightning.core.refinements.base import Refinement
 from dpo_lightning.core.transforms.base import Transform
 
+MIN_COMPILED_FRACTION = 0.75
+"""The fraction of a compiled chunk's rows from which padding it is faster than running them eagerly."""
+
 
 class Compiler(Protocol):
     """Compiles functions of tensors for one model. `acceleration.compiler.GraphCompiler` implements it."""
@@ -172,16 +175,17 @@ def compute_gradient(
         model_state: That of the previous result, or an empty list.
         copy_count: N.
         chunker: How many copies pass through the model at once.
-        compiler: Compiles the gradient of a chunk. The last chunk is then padded, so that all have one shape.
+        compiler: Compiles the gradient of a chunk. A nearly full chunk is padded, so that all have one shape, and
+            a shorter one runs eagerly.
     """
     group, total = objective.transform.group, len(images) * copy_count
 
     def compute_chunk(span: range) -> tuple[Tensor, Gradient]:
-        active_compiler, row_count = compiler if compiler and compiler.is_enabled else None, len(span)
-        if active_compiler:
-            row_count = (
-                min(chunker.get_length(group), total) if active_compiler.batch_size else chunker.get_length(group)
-            )
+        active_compiler, row_count = None, len(span)
+        if compiler and compiler.is_enabled:
+            compiled_count = min(chunker.get_length(group), total) if compiler.batch_size else chunker.get_length(group)
+            if row_count >= MIN_COMPILED_FRACTION * compiled_count:
+                active_compiler, row_count = compiler, compiled_count
         rows = torch.arange(span.start, span.start + row_count, device=images.device)
         image_indices = (rows // copy_count).clamp(max=len(images) - 1)
         chunk = objective.select_rows(image_indices)

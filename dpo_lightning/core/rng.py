@@ -37,8 +37,19 @@ def _mix_bits(values: Tensor) -> Tensor:
     return values ^ (values >> 15)
 
 
+def _spread_counter(counter: Tensor, stride: int, keys: Tensor) -> Tensor:
+    """Compute `counter * stride` modulo 2³².
+
+    The compiler would fold a counter that comes from `arange` into its index arithmetic, which has 32 bits on CUDA.
+    Adding a zero that it cannot infer, the high bits of a key, keeps the product in int64.
+    """
+    return (counter + (keys[:1].sum() >> 40)) * stride & _MASK
+
+
 def fold_in(keys: Tensor, value: Tensor | int | str) -> Tensor:
     """Derive independent keys from `keys`, (B,), and a label, or a non-negative integer for each row or for all."""
+    if isinstance(value, Tensor):
+        return _mix_bits(keys ^ _spread_counter(value + 1, _STRIDES[0], keys))
     salt = create_key(value) if isinstance(value, str) else (value + 1) * _STRIDES[0] & _MASK
     return _mix_bits(keys ^ salt)
 
@@ -61,7 +72,7 @@ class BatchRng:
         self._call_count += 1
         values = self.keys ^ create_key("draw", self._call_count)
         for size, stride in zip(shape, _STRIDES[: len(shape)], strict=True):
-            values = values[..., None] ^ (torch.arange(size, device=values.device) * stride & _MASK)
+            values = values[..., None] ^ _spread_counter(torch.arange(size, device=values.device), stride, self.keys)
         return _mix_bits(values)
 
     def uniform(self, *shape: int) -> Tensor:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from dpo_lightning.acceleration import AccelerationReport, GraphCompiler, Precision, accelerate, full_float32
 from dpo_lightning.acceleration.memory import create_chunker, create_cuda_chunker
 from dpo_lightning.acceleration.precision import allow_tf32, resolve_precision
-from dpo_lightning.core.attack import Attack, AttackOutput
+from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.ensemble import Ensemble
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.core.pool import ImagePool, MemoryPool
+from dpo_lightning.core.protocol import AttackOutput, BaseAttack
 from dpo_lightning.core.refinements.base import validate_members
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.classifier import Classifier
@@ -39,14 +40,16 @@ class PlannedWork:
         attacks: The attacks that will run. For a search, a candidate for each value of each parameter.
         gradient_count: Upper bound on this rank's pending gradients, or 0 if it is unknown.
         batch_size: The number of images in a batch, if the user set it.
+        precision: The format of the run that resumes. Unset means that of `Surrogate.select_precision`.
     """
 
-    attacks: Sequence[Attack]
+    attacks: Sequence[BaseAttack]
     gradient_count: int = 0
     batch_size: int | None = None
+    precision: Precision | None = None
 
 
-def get_batch_size(attack: Attack, chunk_size: int, device: torch.device, image_count: int) -> int:
+def get_batch_size(attack: BaseAttack, chunk_size: int, device: torch.device, image_count: int) -> int:
     """Return the number of images to attack at once: as few as fill the device, so that a kill loses little work."""
     copy_count = attack.copy_count
     if device.type == "cpu" or copy_count > chunk_size:
@@ -76,14 +79,14 @@ class PreparedSurrogate:
     compiler: GraphCompiler | None
     reason: str
 
-    def get_batch_size(self, attack: Attack, device: torch.device, image_count: int) -> int:
+    def get_batch_size(self, attack: BaseAttack, device: torch.device, image_count: int) -> int:
         """Return the batch size for `image_count` pending images."""
         compiled_size = self.compiler and self.compiler.batch_size
         return compiled_size or get_batch_size(attack, self.chunker.size, device, image_count)
 
     def run_attack(
         self,
-        attack: Attack,
+        attack: BaseAttack,
         pixels: Tensor,
         goal: Goal,
         ids: Sequence[str],
@@ -92,8 +95,7 @@ class PreparedSurrogate:
     ) -> AttackOutput:
         """Attack uint8 `pixels`, (B, 3, H, W). An image with a bad step in 16 bits is attacked again in float32."""
         pool = MemoryPool(ids, pixels) if pool is None else pool
-        is_reduced = self.network is not self.float32_network
-        with allow_tf32(is_reduced):
+        with allow_tf32():
             images, gradients, bad_steps = attack(
                 self.network,
                 pixels,
@@ -105,23 +107,27 @@ class PreparedSurrogate:
                 is_refined=True,
                 compiler=self.compiler,
             )
-        if is_reduced and len(rows := bad_steps.nonzero()[:, 0]):
+            if self.network is self.float32_network or not len(rows := bad_steps.nonzero()[:, 0]):
+                return AttackOutput(images, gradients, bad_steps)
             retry = attack(
                 self.float32_network, pixels[rows], goal[rows], [ids[row] for row in rows], pool=pool, is_refined=True
             )
-            images = images.index_copy(0, rows.to(images.device), retry.images)
-            gradients, bad_steps = (
-                gradients.index_add(0, rows, retry.gradients),
-                bad_steps.index_copy(0, rows, retry.bad_steps),
-            )
-        return AttackOutput(images, gradients, bad_steps)
+        return AttackOutput(
+            images.index_copy(0, rows.to(images.device), retry.images),
+            gradients.index_add(0, rows, retry.gradients),
+            bad_steps.index_copy(0, rows, retry.bad_steps),
+        )
 
     def describe_execution(self) -> ExecutionSummary:
         """Return which path has run so far, and why."""
-        error = self.compiler and self.compiler.error
+        path, reason = "compiled" if self.compiler else "eager", self.reason
+        if self.compiler and self.compiler.error:
+            path, reason = "eager", f"compilation failed: {self.compiler.error}"
+        elif self.compiler and not self.compiler.graph_count:
+            path, reason = "eager", "no batch filled a compiled chunk"
         return ExecutionSummary(
-            path="compiled" if self.compiler and not error else "eager",
-            reason=f"compilation failed: {error}" if error else self.reason,
+            path=path,
+            reason=reason,
             precision=" + ".join(dict.fromkeys(report.precision for report in self.reports)),
             chunk_size=self.chunker.size,
             compile_seconds=round(self.compiler.seconds, 1) if self.compiler else 0,
@@ -142,7 +148,7 @@ class Surrogate:
     Args:
         specs: The members of the ensemble.
         probe_images: A few images in [0, 1], (B, 3, H, W), on the device to load onto.
-        precision: The requested precision.
+        precision: The `precision` option, which `select_precision` resolves.
         compile: Whether to use `torch.compile`. `auto` decides from the planned work.
 
     Raises:
@@ -153,15 +159,15 @@ class Surrogate:
         self,
         specs: Sequence[ModelSpec],
         probe_images: Tensor,
-        precision: Precision | Literal["auto"],
+        precision: Precision | Literal["auto"] | None,
         compile: Literal["auto"] | bool,
     ) -> None:
         self.device = probe_images.device
         self.requested_precision = resolve_precision(precision, self.device)
-        self._compile = compile
+        self._precision, self._compile = precision, compile
         self._prepared: dict[Hashable, PreparedSurrogate] = {}
         self._execution_key: object = None
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), full_float32(self.device):
             self._probe_images = probe_images.clone()
             models = [load_with_fingerprint(spec, self._probe_images, gradient=True) for spec in specs]
             self._members = [model.classifier.to(self.device) for model in models]
@@ -188,14 +194,15 @@ class Surrogate:
         """The models as they were loaded: in float32, and without refinements."""
         return _combine_members(self._members)
 
-    def refine_members(self, attack: Attack) -> list[Classifier]:
+    def refine_members(self, attack: BaseAttack) -> list[Classifier]:
         """Return each member as `attack` refines it.
 
         Raises:
             InputError: If a refinement or a layer name does not fit a member.
         """
         members = []
-        validate_members(attack.refinements, len(self._members))
+        if isinstance(attack, Attack):
+            validate_members(attack.refinements, len(self._members))
         for index, (member, metadata) in enumerate(zip(self._members, self.metadata, strict=True)):
             try:
                 members.append(attack.refine_member(member, self._probe_images, index))
@@ -203,13 +210,24 @@ class Surrogate:
                 raise InputError(f"{metadata['model']}: {error}") from error
         return members
 
-    def prepare(self, work: PlannedWork, attack: Attack) -> PreparedSurrogate:
+    def select_precision(self, attacks: Sequence[BaseAttack]) -> Precision:
+        """Resolve the `precision` option for `attacks`.
+
+        If it is unset, feature losses get float32, since float16 has not been shown to preserve their success rates.
+        So does any attack but `Attack`, which alone scales its loss.
+        """
+        if self._precision is None and any(not isinstance(a, Attack) or a.loss.feature_layers for a in attacks):
+            return "float32"
+        return resolve_precision(self._precision, self.device)
+
+    def prepare(self, work: PlannedWork, attack: BaseAttack) -> PreparedSurrogate:
         """Refine and accelerate the models for `attack`, one of `work`.
 
         Attacks with the same `structure_key` share the result, so a search compiles once.
         """
-        key = attack.structure_key
-        prepared = self._prepared.pop(key, None) or self._build_fast_path(work, self.refine_members(attack))
+        precision = work.precision or self.select_precision(work.attacks)
+        key = attack.structure_key, precision
+        prepared = self._prepared.pop(key, None) or self._build_fast_path(work, self.refine_members(attack), precision)
         self._prepared = dict([*self._prepared.items(), (key, prepared)][-MAX_PREPARED_SURROGATES:])
         return prepared
 
@@ -223,20 +241,20 @@ class Surrogate:
         if key != self._execution_key:
             self._prepared, self._execution_key = {}, key
 
-    def _build_fast_path(self, work: PlannedWork, members: Sequence[Classifier]) -> PreparedSurrogate:
+    def _build_fast_path(
+        self, work: PlannedWork, members: Sequence[Classifier], precision: Precision
+    ) -> PreparedSurrogate:
         is_compiled, reason = self._decide_compilation(work)
-        results = [
-            accelerate(member, self._probe_images, self.requested_precision, compiled=is_compiled) for member in members
-        ]
+        results = [accelerate(member, self._probe_images, precision, compiled=is_compiled) for member in members]
         network, reports = _combine_members([fast for fast, _ in results]), [report for _, report in results]
         is_float32 = all(report.precision == "float32" for report in reports)
         chunker, is_single_attack = Chunker(self.chunker.size), len(work.attacks) == 1
         if self.device.type == "cuda":
-            # A search's early rounds have few images, and a compiled chunk is padded to its full size.
+            # A search's early rounds have few images, and only a nearly full chunk runs compiled.
             chunker = create_cuda_chunker(network, self._probe_images, chunker.size * (4 if is_single_attack else 2))
         batch_size = None
         if is_single_attack:
-            image_count = math.ceil(work.gradient_count / work.attacks[0].count_gradients(len(reports)))
+            image_count = math.ceil(work.gradient_count / max(1, work.attacks[0].count_gradients(len(reports))))
             batch_size = work.batch_size or get_batch_size(work.attacks[0], chunker.size, self.device, image_count)
         compiler = GraphCompiler(batch_size) if is_compiled else None
         float32_network = network if is_float32 else _combine_members(members)
@@ -246,7 +264,10 @@ class Surrogate:
         """Return whether to compile, and the reason."""
         if self._compile is False:
             return False, "compile is false"
-        if not all(attack.transform.is_batched for attack in work.attacks):
+        attacks = [attack for attack in work.attacks if isinstance(attack, Attack)]
+        if len(attacks) < len(work.attacks):
+            return False, "only the steps of Attack can be compiled"
+        if not all(attack.transform.is_batched for attack in attacks):
             return False, "the transform runs Python for each copy, and only a BatchTransform can be compiled"
         if self._compile is True:
             return True, "compile is true"

@@ -1,18 +1,17 @@
-"""Packed convolutions, and joined sequences of them, against `nn.Conv2d`."""
+"""Packed convolutions against `nn.Conv2d`."""
 
 import copy
 from unittest.mock import patch
 
 import pytest
 import torch
-from core_utils import TOPOLOGIES, ConvGraph, create_generator
+from core_utils import create_generator
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from refinement_utils import ScaledBlocks
-from torch import fx, nn
+from torch import nn
 
-from dpo_lightning.acceleration.cpu.convolutions import JoinedConvs, PackedConv
-from dpo_lightning.acceleration.fusion import fold_batch_norm, join_convolutions
+from dpo_lightning.acceleration.cpu.convolutions import PackedConv, join_for_cpu
+from dpo_lightning.acceleration.fusion import ConvStep
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 needs_bfloat16 = pytest.mark.skipif(
@@ -40,7 +39,8 @@ def test_packed_conv_matches_autograd(channels, kernel, stride, padding, dilatio
     x = torch.randn(2, channels[0], *size, generator=create_generator(1), requires_grad=True)
     residual, weights = torch.randn(2, *conv(x).shape, generator=create_generator(2))
     inputs = [x, residual.requires_grad_()] if fused else [x]
-    actual, expected = PackedConv(conv, relu=fused)(*inputs), (conv(x) + residual).relu() if fused else conv(x)
+    layer = join_for_cpu([ConvStep(conv, True, 0, 1)]) if fused else PackedConv(conv)
+    actual, expected = layer(*inputs), (conv(x) + residual).relu() if fused else conv(x)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, weights) for result in (actual, expected)))
 
@@ -62,8 +62,9 @@ def test_winograd_conv_matches_direct_conv_in_float64(channels, size, fused):
     x = torch.randn(2, channels[0], *size, generator=create_generator(1), requires_grad=True)
     residual, weights = torch.randn(2, 2, channels[1], *size, generator=create_generator(2))
     with patch("torch.backends.cpu.get_cpu_capability", return_value="AVX2"):
-        layer = PackedConv(conv, relu=fused)
-        actual = layer(x, residual) if fused else layer(x).relu_()  # As a VGG writes into its convolutions' outputs.
+        joined = join_for_cpu([ConvStep(conv, fused, 0, 1 if fused else None)])
+        layer = joined.layers[0]
+        actual = joined(x, residual) if fused else layer(x).relu_()  # As a VGG writes into its convolutions' outputs.
         (gradient,) = torch.autograd.grad(actual, x, weights)
     assert all(groups > 1 for kernel in (layer.kernel, layer.backward_kernel) for *_, groups in kernel.packed.values())
     exact = copy.deepcopy(conv).double()(x.double()) + residual * fused
@@ -105,32 +106,3 @@ def test_packed_conv_drops_packed_weights_of_smaller_batches():
         x = torch.randn(count, 8, 5, 5, generator=create_generator(0))
         torch.testing.assert_close(layer(x), conv(x))
     assert [shape[0] for shape in layer.kernel.packed] == [8, 3]
-
-
-@settings(max_examples=150)
-@given(TOPOLOGIES)
-@example([(0, None, True, False), (0, 0, True, False)])
-@example([(0, None, True, False), (0, None, True, False), (0, 1, True, False), (0, 2, True, False)])
-def test_join_convolutions_keeps_results_and_inputs_for_any_topology(topology):
-    plain = ConvGraph(topology)
-    joined = fx.symbolic_trace(plain)
-    join_convolutions(joined, PackedConv.is_supported, JoinedConvs)
-    assert {type(layer) for layer in joined.children()} == {JoinedConvs}
-    before = torch.randn(4, 4, 5, 6, generator=create_generator(0)).contiguous(memory_format=torch.channels_last)
-    x, weights = before.clone().chunk(2)
-    actual, expected = joined(x.requires_grad_()), plain(x)
-    torch.testing.assert_close(actual, expected)
-    for _ in range(2):
-        gradients = (torch.autograd.grad(result, x, weights, retain_graph=True) for result in (actual, expected))
-        torch.testing.assert_close(*gradients)
-    assert torch.equal(torch.cat([x, weights]), before)
-
-
-@pytest.mark.parametrize("is_forward_scaled", [False, True])
-def test_join_convolutions_fuses_scaling_layers(is_forward_scaled):
-    network = ScaledBlocks(8, is_forward_scaled)
-    joined = join_convolutions(fold_batch_norm(copy.deepcopy(network)), PackedConv.is_supported, JoinedConvs)
-    assert [type(layer) for layer in joined.children()] == [JoinedConvs]
-    x, weights = torch.randn(2, 2, 3, 4, 8, generator=create_generator(0)).permute(0, 1, 4, 2, 3)
-    x.requires_grad_()
-    torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, weights)) for y in (joined(x), network(x))))

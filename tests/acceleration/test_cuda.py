@@ -72,7 +72,9 @@ def test_step_does_not_synchronize(transform):
     assert state.step.tolist() == [1] * 4
 
 
-@pytest.mark.parametrize(("precision", "compiled"), [("float16", False), ("bfloat16", False), ("float16", True)])
+@pytest.mark.parametrize(
+    ("precision", "compiled"), [("float32", False), ("float16", False), ("bfloat16", False), ("float16", True)]
+)
 @pytest.mark.parametrize("name", ["resnet18", "vit_tiny_patch16_224"])
 def test_accelerated_attack_matches_the_plain_one(name, precision, compiled):
     torch.manual_seed(0)
@@ -84,11 +86,11 @@ def test_accelerated_attack_matches_the_plain_one(name, precision, compiled):
         Attack(BSR(), steps=1, copies=2),
     )
     fast, report = accelerate(plain, images[:2], precision, compiled=compiled)
-    assert (report.precision, report.fallbacks, "reshape_stems" in report.rewrites) == (precision, [], True)
+    assert (report.precision, report.fallbacks, "pack_for_cuda" in report.rewrites) == (precision, [], True)
     compiler = GraphCompiler(4) if compiled else None
     actual = [attack(fast, images, goal, compiler=compiler) for _ in range(2)][-1]
     assert (actual.images == attack(plain, images, goal).images).float().mean() > (
-        0.9 if precision == "float16" else 0.8
+        0.8 if precision == "bfloat16" else 0.9
     )
     assert actual.bad_steps.sum() == 0
     assert compiler is None or (compiler.error, compiler.graph_count) == (None, 1)

@@ -18,8 +18,9 @@ from rewrite_utils import (
 from torch import nn
 
 from dpo_lightning.acceleration import AccelerationReport, accelerate
-from dpo_lightning.acceleration.cpu.convolutions import JoinedConvs, PackedConv
+from dpo_lightning.acceleration.cpu.convolutions import PackedConv
 from dpo_lightning.acceleration.cpu.linear import PackedLinear
+from dpo_lightning.acceleration.joined import JoinedConvs
 from dpo_lightning.acceleration.precision import CastNetwork
 
 ARCHITECTURES = {

@@ -5,17 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpo_lightning.acceleration.fusion import ReplacementLayer
+
 _ops = torch.ops.mkldnn
 PACKED_BATCH_SIZE = 4
 """The batch size that linear layers are packed for. Other sizes work too."""
 
 
-class PackedLinear(nn.Module):
-    """A frozen linear layer. It keeps `weight` and `bias`, since some networks read them directly."""
+class PackedLinear(ReplacementLayer):
+    """A frozen linear layer."""
+
+    weight: Tensor
 
     def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        super().__init__(linear)
         self.packed: dict[bool, Tensor] = {}
 
     def forward(self, x: Tensor) -> Tensor:

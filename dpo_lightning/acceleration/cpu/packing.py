@@ -4,7 +4,7 @@ import torch
 from torch import fx, nn
 
 from dpo_lightning.acceleration.attention import ClassTokenAttention, SavedWeightsAttention, is_plain_attention
-from dpo_lightning.acceleration.cpu.convolutions import JoinedConvs, PackedConv
+from dpo_lightning.acceleration.cpu.convolutions import PackedConv, join_for_cpu
 from dpo_lightning.acceleration.cpu.linear import PackedLinear
 from dpo_lightning.acceleration.fusion import join_convolutions, replace_layers
 
@@ -12,13 +12,13 @@ from dpo_lightning.acceleration.fusion import join_convolutions, replace_layers
 def pack_for_cpu(network: nn.Module) -> nn.Module:
     """Pack the convolutions, attention layers and, with AVX-512, linear layers, in place."""
     if isinstance(network, fx.GraphModule):
-        join_convolutions(network, PackedConv.is_supported, JoinedConvs)
+        join_convolutions(network, PackedConv.is_supported, join_for_cpu)
     # Without AVX-512, MKL's plain matrix product is faster than the packed one.
     pack_linear = torch.backends.cpu.get_cpu_capability() == "AVX512"
     wrapped = {layer.original for layer in network.modules() if isinstance(layer, ClassTokenAttention)}
 
     def pack_layer(layer: nn.Module) -> nn.Module | None:
-        if isinstance(layer, nn.Conv2d) and PackedConv.is_supported(layer):
+        if PackedConv.is_supported(layer):
             return PackedConv(layer)
         if pack_linear and type(layer) is nn.Linear:
             return PackedLinear(layer)
