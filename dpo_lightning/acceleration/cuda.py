@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from dpo_lightning.acceleration.fusion import ConvStep, join_convolutions, replace_layers
+from dpo_lightning.acceleration.fusion import ConvStep, join_convolutions, list_traced_modules, replace_layers
 from dpo_lightning.acceleration.joined import CHANNELS_LAST, FrozenConv, JoinedConvs, accumulate_gradient
 from dpo_lightning.core.chunking import is_out_of_memory
 
@@ -165,8 +165,8 @@ def join_for_cuda(steps: Sequence[ConvStep]) -> JoinedConvs:
 
 def pack_for_cuda(network: nn.Module) -> nn.Module:
     """Join a traced network's convolutions, and reshape the first convolution for tensor cores, in place."""
-    if isinstance(network, fx.GraphModule):
-        return join_convolutions(network, CudnnConv.is_supported, join_for_cuda)
+    for traced in list_traced_modules(network):
+        join_convolutions(traced, CudnnConv.is_supported, join_for_cuda)
     return replace_layers(
         network, lambda layer: SpaceToDepthConv(layer) if SpaceToDepthConv.is_supported(layer) else None
     )

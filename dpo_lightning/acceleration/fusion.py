@@ -70,9 +70,24 @@ def _recompile(traced: fx.GraphModule) -> fx.GraphModule:
     return traced
 
 
-def fold_batch_norm(network: nn.Module) -> fx.GraphModule:
-    """Trace an eval-mode network, and fold each batch norm into the convolution before it."""
-    traced = fx.GraphModule(network, _HookAwareTracer().trace(network))
+def can_fold_batch_norm(network: nn.Module) -> bool:
+    """Return whether `network` has a batch norm below it, and no hook of its own."""
+    layers = (layer for child in network.children() for layer in child.modules())
+    return any(type(layer) is nn.BatchNorm2d for layer in layers) and not is_hooked(network)
+
+
+def fold_batch_norm(network: nn.Module) -> nn.Module:
+    """Trace an eval-mode network, and fold each batch norm into the convolution before it.
+
+    If its `forward` cannot be traced, as with control flow on a tensor's shape, its children are rewritten in place.
+    """
+    try:
+        traced = fx.GraphModule(network, _HookAwareTracer().trace(network))
+    except Exception:  # noqa: BLE001  # User code can raise any exception on a proxy.
+        for name, child in list(network.named_children()):
+            if can_fold_batch_norm(child):
+                setattr(network, name, fold_batch_norm(child))
+        return network
     for node in list(traced.graph.nodes):
         if type(_get_layer(traced, node)) in (nn.Identity, nn.Dropout):
             node.replace_all_uses_with(node.args[0])
@@ -177,6 +192,11 @@ class ReplacementLayer(nn.Module):
         super().__init__()
         vars(self).update({name: value for name, value in vars(original).items() if not name.startswith("_")})
         self._parameters.update(original._parameters)
+
+
+def list_traced_modules(network: nn.Module) -> list[fx.GraphModule]:
+    """List the parts of `network` that `fold_batch_norm` has traced."""
+    return [module for module in network.modules() if isinstance(module, fx.GraphModule)]
 
 
 def replace_layers(network: nn.Module, replace: Callable[[nn.Module], nn.Module | None]) -> nn.Module:

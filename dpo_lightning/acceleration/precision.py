@@ -7,8 +7,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from dpo_lightning.models.classifier import get_logits
-
 Precision = Literal["float32", "float16", "bfloat16"]
 
 
@@ -55,14 +53,12 @@ def allow_tf32() -> AbstractContextManager[None]:
 
 
 class CastNetwork(nn.Module):
-    """Feeds a network channels-last images in its own precision, and returns float32 logits."""
+    """Feeds a network channels-last images in its own precision."""
 
     def __init__(self, network: nn.Module, precision: Precision) -> None:
         super().__init__()
         self.network, self.precision = network, precision
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Map normalized images, (B, 3, H, W), to logits, (B, classes)."""
-        return get_logits(
-            self.network(images.to(getattr(torch, self.precision), memory_format=torch.channels_last))
-        ).float()
+    def forward(self, images: Tensor) -> Any:
+        """Return the network's output for normalized images, (B, 3, H, W)."""
+        return self.network(images.to(getattr(torch, self.precision), memory_format=torch.channels_last))

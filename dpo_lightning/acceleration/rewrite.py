@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from dpo_lightning.acceleration.cpu.packing import pack_for_cpu, use_unfused_attention
 from dpo_lightning.acceleration.cuda import pack_for_cuda
-from dpo_lightning.acceleration.fusion import fold_batch_norm
-from dpo_lightning.acceleration.hooks import count_custom_backward_passes, is_hooked
+from dpo_lightning.acceleration.fusion import can_fold_batch_norm, fold_batch_norm
+from dpo_lightning.acceleration.hooks import count_custom_backward_passes
 from dpo_lightning.acceleration.precision import CastNetwork, Precision, full_float32
 from dpo_lightning.acceleration.vit import can_skip_tokens, skip_unused_tokens
 from dpo_lightning.core.chunking import is_out_of_memory
@@ -118,7 +118,7 @@ def _validate_outputs(actual: _Outputs, expected: _Outputs, precision: Precision
 def _list_structural_rewrites(network: nn.Module) -> list[list[Rewrite]]:
     """List the alternatives, fastest first."""
     alternatives: list[list[Rewrite]] = []
-    if any(type(layer) is nn.BatchNorm2d for layer in network.modules()) and not is_hooked(network):
+    if can_fold_batch_norm(network):
         alternatives.append([fold_batch_norm])
     if can_skip_tokens(network):
         alternatives.append([skip_unused_tokens])

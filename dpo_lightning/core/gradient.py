@@ -211,18 +211,6 @@ def compute_gradient(
     return Gradient(values, pass_counts, nonfinite_counts > 0, next_state)
 
 
-@torch.no_grad()
-def compute_logits(objective: Objective, images: Tensor, chunker: Chunker) -> Tensor:
-    """Return the logits of `images`, (B, 3, H, W), without a transform."""
-
-    def compute_chunk(span: range) -> Tensor:
-        rows = torch.arange(span.start, span.stop, device=images.device)
-        forward_pass = ForwardPass(objective.copies[rows], objective.refinements)
-        return run_model(objective.model, images[rows], forward_pass, scale_loss=False)[0].logits
-
-    return torch.cat(list(chunker.map(compute_chunk, len(images))))
-
-
 def differentiate_logits(
     objective: Objective, images: Tensor, function: Callable[[Tensor, Goal], Tensor], chunker: Chunker
 ) -> tuple[Tensor, list[Tensor]]:

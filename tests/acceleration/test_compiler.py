@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -126,6 +127,30 @@ def test_static_field_change_recompiles_graph():
     assert compiler.graph_count == 3
 
 
+@pytest.mark.parametrize(("count", "expected_sizes"), [(1, {5}), (3, {20}), (4, {20})])
+def test_only_a_nearly_full_chunk_is_padded_and_compiled(count, expected_sizes):
+    def record_size(images):
+        sizes.add(len(images))
+        return MODEL(images)
+
+    sizes, attack, compiler = set(), Attack(Noise(), steps=2, copies=5), GraphCompiler(backend="eager")
+    assert_same_output(run_attack(attack, compiler, count, model=record_size), run_attack(attack, count=count))
+    assert (sizes, compiler.graph_count) == (expected_sizes, count > 1)
+
+
+def test_compiled_function_is_not_tested_for_truth(monkeypatch):
+    """In torch 2.11, a compiled module has a `__len__` that raises."""
+
+    class CompiledModule(partial):
+        def __len__(self):
+            raise TypeError("does not support len()")
+
+    monkeypatch.setattr(torch, "compile", lambda graph, **options: CompiledModule(graph))
+    compiler = GraphCompiler()
+    assert [compiler.run(torch.neg, torch.tensor(value)) for value in (1.0, 2.0)] == [-1, -2]
+    assert (compiler.error, compiler.graph_count) == (None, 1)
+
+
 def raise_compiler_error(graph, inputs):
     raise RuntimeError("No working C++ compiler found")
 
@@ -145,10 +170,21 @@ def test_failed_or_wrong_compilation_falls_back_to_eager_with_the_reason(backend
     assert caplog.text.count("runs eagerly") == 1
 
 
-def test_step_that_does_not_fit_in_memory_is_compiled_by_chunk():
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"),
+        torch.AcceleratorError("CUDA error: out of memory"),
+    ],
+)
+def test_step_that_does_not_fit_in_memory_is_compiled_by_chunk(error):
     def model(images):
         if len(images) > 6:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise error
         return MODEL(images)
 
     attack, compiler = Attack(Noise(), steps=2, copies=5), GraphCompiler(4, "eager")

@@ -107,3 +107,38 @@ def test_gpu_batch_fills_one_chunk_with_little_padding(copy_count, image_count):
 def test_resolve_precision_uses_float16_on_tensor_cores(capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert [resolve_precision(option, CUDA) for option in ("auto", "bfloat16")] == [expected, "bfloat16"]
+
+
+class FixedPerturbation(dpo.BaseAttack):
+    def perturb(self, model, images, goal):
+        return images + self.budget
+
+    def count_gradients(self, member_count):
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("option", "attack", "device", "expected"),
+    [
+        (None, dpo.Attack(), CUDA, "float16"),
+        (None, dpo.Attack(loss=dpo.FIA(layer="conv")), CUDA, "float32"),
+        (None, FixedPerturbation(), CUDA, "float32"),
+        (None, dpo.Attack(), CPU, "float32"),
+        ("auto", dpo.Attack(loss=dpo.FIA(layer="conv")), CUDA, "float16"),
+        ("auto", dpo.Attack(), CPU, "bfloat16"),
+        ("float32", dpo.Attack(), CUDA, "float32"),
+    ],
+)
+def test_select_precision_defaults_to_float16_only_where_it_is_validated(option, attack, device, expected, monkeypatch):
+    surrogate = Surrogate([dpo.ModelSpec(**tiny.create_spec(0))], tiny.create_images(2)[0] / 255, option, False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    surrogate.device = device
+    assert surrogate.select_precision([attack]) == expected
+
+
+def test_prepare_uses_the_precision_of_the_planned_work():
+    surrogate = Surrogate([dpo.ModelSpec(**tiny.create_spec(0))], tiny.create_images(2)[0] / 255, None, False)
+    for precision in ("float16", "float32"):
+        prepared = surrogate.prepare(PlannedWork([dpo.Attack()], precision=precision), dpo.Attack())
+        assert prepared.describe_execution()["precision"] == precision

@@ -6,6 +6,7 @@ from types import MethodType
 import pytest
 import timm
 import torch
+from core_utils import create_resnet
 from rewrite_utils import (
     EXAMPLES,
     CustomBlock,
@@ -17,11 +18,16 @@ from rewrite_utils import (
 )
 from torch import nn
 
-from dpo_lightning.acceleration import AccelerationReport, accelerate
+from dpo_lightning.acceleration import AccelerationReport, GraphCompiler, accelerate
 from dpo_lightning.acceleration.cpu.convolutions import PackedConv
 from dpo_lightning.acceleration.cpu.linear import PackedLinear
+from dpo_lightning.acceleration.cuda import CudnnConv, pack_for_cuda
 from dpo_lightning.acceleration.joined import JoinedConvs
 from dpo_lightning.acceleration.precision import CastNetwork
+from dpo_lightning.core.attack import Attack
+from dpo_lightning.core.goal import Goal
+from dpo_lightning.core.refinements import BPA, CFM, SGM, FeatureDecay, Ghost, GradientBlur, LinBP
+from dpo_lightning.core.transforms import Noise
 
 ARCHITECTURES = {
     "resnet": lambda: timm.models.ResNet(
@@ -181,3 +187,55 @@ def test_accelerate_joins_resnet_stages_and_saves_only_masks():
     stages = max(find_layers(fast, JoinedConvs), key=lambda layer: len(layer.steps))
     assert len(stages.steps) == 5 * 3 + 4
     assert [part.dtype for part in list_saved_tensors(stages, torch.randn(2, 64, 8, 8))] == [torch.bool] * 5 * 3
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_replaced_layers_keep_the_attributes_that_a_network_reads(capability, monkeypatch):
+    def read_attributes(block, x):
+        features = block.conv(x.to(block.conv.weight.dtype)) * block.conv.kernel_size[0] / block.conv.out_channels
+        return block.linear(features.movedim(1, -1)).movedim(-1, 1) / block.linear.in_features + block.conv.bias.sum()
+
+    def build_network():
+        block = CustomBlock(read_attributes)
+        block.norm, block.linear = None, nn.Linear(8, 8)
+        return nn.Sequential(nn.Conv2d(3, 8, 3), block, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    plain = create_classifier(build_network)
+    fast, report = accelerate(plain, EXAMPLES)
+    assert report.fallbacks == []
+    assert max(compute_errors(fast, plain)) < 1e-3
+
+
+@pytest.mark.parametrize("backend", ["onednn", "cudnn"])
+@pytest.mark.parametrize("name", ["ViT", "ResNet"])
+def test_hugging_face_models_take_the_fast_path(name, backend, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    options = {
+        "ViT": {"image_size": 32, "patch_size": 8, "hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 8},
+        "ResNet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]},
+    }[name]
+    config = getattr(transformers, f"{name}Config")(num_labels=10, **options)
+    plain = create_classifier(lambda: getattr(transformers, f"{name}ForImageClassification")(config))
+    if backend == "cudnn":
+        monkeypatch.setattr("dpo_lightning.acceleration.rewrite._list_packing_rewrites", lambda *_: [[pack_for_cuda]])
+    fast, report = accelerate(plain, EXAMPLES)
+    assert report.fallbacks == []
+    assert not find_layers(fast, nn.Conv2d | nn.BatchNorm2d)
+    assert max(compute_errors(fast, plain)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "refinement", [SGM(), BPA(), LinBP(), Ghost(), CFM(), FeatureDecay(), GradientBlur()], ids=repr
+)
+def test_cudnn_layers_compute_each_refinements_gradient_and_trace_as_one_graph(refinement, monkeypatch):
+    monkeypatch.setattr("dpo_lightning.acceleration.rewrite._list_packing_rewrites", lambda *_: [[pack_for_cuda]])
+    attack, goal = Attack(Noise(), steps=2, copies=2, refinements=[refinement]), Goal(torch.arange(2))
+    plain = attack.refine_model(create_classifier(create_resnet), EXAMPLES)
+    fast, report = accelerate(plain, EXAMPLES)
+    compiler = GraphCompiler(2, "eager")
+    expected = attack(plain, EXAMPLES, goal, is_refined=True).images
+    actual = attack(fast, EXAMPLES, goal, is_refined=True, compiler=compiler).images
+    assert (report.fallbacks, compiler.error) == ([], None)
+    assert find_layers(fast, CudnnConv)
+    assert (actual != expected).float().mean() < 0.005

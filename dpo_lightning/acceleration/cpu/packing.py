@@ -1,18 +1,18 @@
 """Replaces a network's layers with ones that are packed for oneDNN."""
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from dpo_lightning.acceleration.attention import ClassTokenAttention, SavedWeightsAttention, is_plain_attention
 from dpo_lightning.acceleration.cpu.convolutions import PackedConv, join_for_cpu
 from dpo_lightning.acceleration.cpu.linear import PackedLinear
-from dpo_lightning.acceleration.fusion import join_convolutions, replace_layers
+from dpo_lightning.acceleration.fusion import join_convolutions, list_traced_modules, replace_layers
 
 
 def pack_for_cpu(network: nn.Module) -> nn.Module:
     """Pack the convolutions, attention layers and, with AVX-512, linear layers, in place."""
-    if isinstance(network, fx.GraphModule):
-        join_convolutions(network, PackedConv.is_supported, join_for_cpu)
+    for traced in list_traced_modules(network):
+        join_convolutions(traced, PackedConv.is_supported, join_for_cpu)
     # Without AVX-512, MKL's plain matrix product is faster than the packed one.
     pack_linear = torch.backends.cpu.get_cpu_capability() == "AVX512"
     wrapped = {layer.original for layer in network.modules() if isinstance(layer, ClassTokenAttention)}
