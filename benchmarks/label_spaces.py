@@ -21,8 +21,7 @@ from common import (
 )
 from printing import print_header, print_row
 
-from dpo_lightning import BSR, Attack, CrossEntropy, Logit, Margin
-from dpo_lightning.core.label_free import LogitDistance
+from dpo_lightning import BSR, Attack, CrossEntropy, Logit, LogitDistance, Margin
 from dpo_lightning.metrics.intervals import compute_mean_rate, compute_rate_difference
 from dpo_lightning.metrics.patterns import format_difference
 from dpo_lightning.reporting.formatting import format_rate

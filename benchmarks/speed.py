@@ -5,15 +5,10 @@ interleaved, so that a slow period affects all alike. torchattack counts at its 
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from multiprocessing import get_context
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -57,10 +52,10 @@ def create_attack(name):
 
 
 @lru_cache(1)
-def load_dpo_case(model, name, precision):
+def load_dpo_case(model, name, precision, compiled):
     configure_allocator()
     attack = create_attack(name)
-    surrogate = prepare_surrogate(model, attack, precision, compiled=IS_GPU)
+    surrogate = prepare_surrogate(model, attack, precision, compiled)
     return surrogate, attack, *load_images("sample", max(2, surrogate.get_batch_size(attack, DEVICE, 0)))
 
 
@@ -68,21 +63,22 @@ def prepare_dpo_case(*case):
     load_dpo_case(*case)
 
 
-def measure_dpo_rate(*case):
+def warm_up_dpo_case(*case):
+    measure_dpo_rate(*case, is_trial=True)
+    torch.cuda.empty_cache()
+
+
+def measure_dpo_rate(*case, is_trial=False):
     surrogate, attack, pixels, labels = load_dpo_case(*case)
-    torch.cuda.empty_cache()
-    if IS_GPU:  # One step fills the allocator's cache.
-        run_dpo_attack(surrogate, replace(attack, steps=1), pixels, labels)
-    seconds = measure_seconds(lambda: run_dpo_attack(surrogate, attack, pixels, labels))
-    torch.cuda.empty_cache()
-    return len(pixels) * attack.cost / seconds
+    attack = replace(attack, steps=1) if is_trial else attack
+    return len(pixels) * attack.cost / measure_seconds(lambda: run_dpo_attack(surrogate, attack, pixels, labels))
 
 
-def measure_model_rate(*case):
+def measure_model_rate(*case, is_trial=False):
     """Return the rate of the accelerated model's passes alone, without transform, loss or update."""
     surrogate, attack, pixels, _ = load_dpo_case(*case)
     images = (pixels[torch.arange(surrogate.chunker.size) % len(pixels)] / 255).requires_grad_()
-    chunk_count = max(1, len(pixels) * attack.cost // len(images))
+    chunk_count = 1 if is_trial else max(1, len(pixels) * attack.cost // len(images))
     seconds = measure_seconds(
         lambda: [torch.autograd.grad(surrogate.network(images)[:, 0].sum(), images) for _ in range(chunk_count)]
     )
@@ -97,6 +93,8 @@ def check_dpo_gradient(*case):
     with full_float32(DEVICE):
         expected = attack(load_classifier(case[0]), pixels, Goal(labels), list(map(str, range(len(pixels)))))
     agreement, execution = float((actual.images == expected.images).float().mean()), surrogate.describe_execution()
+    if case[-1] and execution["path"] != "compiled":
+        raise RuntimeError(f"{case} was not compiled: {execution}")
     if agreement < MIN_SIGN_AGREEMENT or not torch.equal(actual.gradients, expected.gradients):
         raise RuntimeError(f"{case} computes another gradient: {agreement:.1%} of the signs agree. {execution}")
     return agreement, execution
@@ -128,16 +126,15 @@ def start_worker():
     return ProcessPoolExecutor(1, mp_context=get_context("spawn"))
 
 
-def call_worker(worker, function, *arguments):
-    return worker.submit(function, *arguments).result()
+def call_worker(worker, function, *arguments, **keywords):
+    return worker.submit(function, *arguments, **keywords).result()
 
 
-def measure_case(case, dpo_worker, peer_workers, repeats):
-    """Return each contender's rates, and torchattack's batch sizes."""
+def measure_case(case, dpo_workers, peer_workers, repeats):
+    """Return each contender's rates, and torchattack's batch sizes. `dpo_workers` has a worker for each `compiled`."""
     model, name, _ = case
-    calls, batch_sizes = {"ours": (dpo_worker, measure_dpo_rate, *case)}, []
-    if not IS_GPU:
-        calls["model"] = (dpo_worker, measure_model_rate, *case)
+    calls = {compiled: (worker, measure_dpo_rate, *case, compiled) for compiled, worker in dpo_workers.items()}
+    calls["model"], batch_sizes = (dpo_workers[False], measure_model_rate, *case, False), []
     for expert, worker in enumerate(peer_workers if name in SHARED_ATTACKS else []):
         peer_call = (worker, measure_peer_rate, model, name, bool(expert))
         # The first call at a batch size selects kernels and grows the heap, so the better of two counts.
@@ -150,87 +147,62 @@ def measure_case(case, dpo_worker, peer_workers, repeats):
     rates = {contender: [] for contender in calls}
     for _ in range(repeats):
         for contender, (worker, function, *arguments) in calls.items():
-            if IS_GPU and function is measure_peer_rate:  # One step fills the allocator's cache.
-                call_worker(worker, function, *arguments, True)
+            if IS_GPU:  # One step fills the allocator's cache.
+                call_worker(worker, function, *arguments, is_trial=True)
             rates[contender].append(call_worker(worker, function, *arguments))
             call_worker(worker, torch.cuda.empty_cache)
     return rates, batch_sizes
 
 
-def print_whole_run(source, precision):
-    """Time `predict` with the compact zoos, and print the attack's fraction of the time after start-up."""
-    with tempfile.TemporaryDirectory() as directory:
-        script = [sys.executable, Path(__file__).with_name("whole_run.py")]
-        arguments = ["predict", "--config=bsr_r50.yaml", f"--data.source={source}", f"--output={directory}"]
-        arguments.append(f"--model.precision={precision}")
-        output = subprocess.run([*script, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
-    seconds = json.loads(output.splitlines()[-1])
-    start_up = sum(seconds.get(part, 0) for part in ("imports", "loading models", "rewriting models", "compiling"))
-    fraction = seconds["attack"] / (seconds["total"] - start_up)
-    print(f"\n`predict` on {source}: the attack takes {fraction:.0%} of the time after start-up. Seconds: {seconds}")
+def print_case(case, dpo_workers, rates, batch_sizes):
+    """Print a row for each of our paths, after checking its gradient."""
+    peers = [rates.get(contender) for contender in ("torchattack", "expert")]
+    for compiled, worker in dpo_workers.items():
+        agreement, execution = call_worker(worker, check_dpo_gradient, *case, compiled)
+        worker.shutdown()
+        print_row(
+            case[1],
+            case[0],
+            "{path}, {precision}, chunks of {chunk_size}".format(**execution),
+            *(format_spread(values, 0 if IS_GPU else 1) if values else "" for values in (*peers, rates[compiled])),
+            *(
+                f"{median(rates[compiled]) / median(values):.2f}" if values else ""
+                for values in (*peers, rates["model"])
+            ),
+            f"{agreement:.1%}",
+            ", ".join(map(str, batch_sizes)),
+        )
 
 
 def main():
     names = list(dict.fromkeys(name for _, name in CASES))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--precision",
-        choices=["float32", "float16", "bfloat16"],
-        default="float16" if IS_GPU else "float32",
-        help="ours",
-    )
+    parser.add_argument("--precision", choices=["float32", "float16", "bfloat16"], help="ours; unset is the default")
+    parser.add_argument("--compile", action="store_true", help="also time the compiled path")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=names, choices=names)
-    parser.add_argument("--source", default="nips17" if IS_GPU else "", help="the images of the whole run, or none")
     options = parser.parse_args()
     cases = [(model, name, options.precision) for model, name in CASES if name in options.only]
-    dpo_workers, peer_workers = {case: start_worker() for case in cases}, [start_worker(), start_worker()]
-    if IS_GPU:  # All cases size their chunks while the device is empty, and then compile a few at a time.
-        for function, thread_count in ((prepare_dpo_case, len(cases)), (measure_dpo_rate, 5)):
+    workers = {case: {compiled: start_worker() for compiled in sorted({False, options.compile})} for case in cases}
+    peer_workers = [start_worker(), start_worker()]
+    if IS_GPU:  # All paths size their chunks while the device is empty, and then compile a few at a time.
+        paths = [(worker, (*case, compiled)) for case in cases for compiled, worker in workers[case].items()]
+        for function, thread_count in ((prepare_dpo_case, len(paths)), (warm_up_dpo_case, 3)):
             with ThreadPoolExecutor(thread_count) as threads:
-                list(
-                    threads.map(lambda case, function=function: call_worker(dpo_workers[case], function, *case), cases)
-                )
+                for future in [threads.submit(call_worker, worker, function, *path) for worker, path in paths]:
+                    future.result()
     print(f"{describe_hardware()}. Gradients per second: median (minimum to maximum).")
+    ratios = ["Ratio", "To the expert", "To the eager model alone"]
     print_header(
-        "Attack",
-        "Model",
-        "torchattack",
-        "Expert",
-        "Ours",
-        "Ratio",
-        "To the expert",
-        "Of BSR's rate" if IS_GPU else "Of the model's rate",
-        "Equal signs",
-        "Their batch sizes",
-        "Our path",
+        "Attack", "Model", "Our path", "torchattack", "Expert", "Ours", *ratios, "Equal signs", "Their batches"
     )
-    bsr_rates = {}
-    for case, worker in dpo_workers.items():
-        model, name, _ = case
+    for case in cases:
         if not IS_GPU:
-            call_worker(worker, measure_dpo_rate, *case)
-        rates, batch_sizes = measure_case(case, worker, peer_workers, options.repeats)
-        agreement, execution = call_worker(worker, check_dpo_gradient, *case)
-        worker.shutdown()
-        rate, peers = median(rates["ours"]), [rates.get(contender) for contender in ("torchattack", "expert")]
-        if name == "BSR":
-            bsr_rates[model] = rate
-        reference_rate = bsr_rates.get(model) if IS_GPU else median(rates["model"])
-        print_row(
-            name,
-            model,
-            *(format_spread(values, 0 if IS_GPU else 1) if values else "" for values in (*peers, rates["ours"])),
-            *(f"{rate / median(values):.2f}" if values else "" for values in peers),
-            f"{rate / reference_rate:.0%}" if reference_rate else "",
-            f"{agreement:.1%}",
-            ", ".join(map(str, batch_sizes)),
-            "{path}, {precision}, chunks of {chunk_size}".format(**execution),
-        )
+            for compiled, worker in workers[case].items():
+                call_worker(worker, warm_up_dpo_case, *case, compiled)
+        print_case(case, workers[case], *measure_case(case, workers[case], peer_workers, options.repeats))
     for worker in peer_workers:
         worker.shutdown()
-    if options.source not in ("", "none"):
-        print_whole_run(options.source, options.precision)
 
 
 if __name__ == "__main__":

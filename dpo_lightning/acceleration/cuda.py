@@ -71,7 +71,7 @@ class CudnnConv(FrozenConv):
     @staticmethod
     def is_supported(module: nn.Module) -> bool:
         """Return whether `module` is an `nn.Conv2d` with numeric zero padding, and without groups or dilation."""
-        return FrozenConv.is_supported(module) and module.groups == 1 and module.dilation == (1, 1)
+        return FrozenConv.is_supported(module) and (module.groups, module.dilation) == (1, (1, 1))
 
     def convolve(self, inputs: Tensor, relu: bool = False, residual: Tensor | None = None) -> Tensor:
         if relu:

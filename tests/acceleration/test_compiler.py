@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from core_utils import BATCHED_TRANSFORMS, add_stm_weights, create_classifier, create_ids
+from core_utils import BATCHED_TRANSFORMS, add_stm_weights, create_classifier, create_ids, with_grid_values
 from tiny import create_images
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -107,9 +107,9 @@ def test_step_compiles_as_one_graph_that_matches_the_eager_step(transform):
 
 @every_transform
 def test_other_parameter_values_and_batches_reuse_the_graph(transform):
-    compiler, ranges = GraphCompiler(backend="eager"), transform.get_ranges()
-    first = Attack(transform.with_values({name: bounds.grid[0] for name, bounds in ranges.items()}), steps=1, copies=5)
-    changed = transform.with_values({name: bounds.grid[-1] for name, bounds in ranges.items()})
+    compiler = GraphCompiler(backend="eager")
+    first = Attack(with_grid_values(transform, 0), steps=1, copies=5)
+    changed = with_grid_values(transform, -1)
     second = replace(first, transform=changed, epsilon="9/255", steps=2, copies=15, decay=0.5, seed=3)
     for attack, count in ((first, 4), (second, 3)):
         assert_same_output(run_attack(attack, compiler, count), run_attack(attack, count=count))
@@ -164,7 +164,7 @@ def negate_outputs(graph, inputs):
     ("backend", "reason"), [(raise_compiler_error, "No working C++"), (negate_outputs, "signs match")]
 )
 def test_failed_or_wrong_compilation_falls_back_to_eager_with_the_reason(backend, reason, batch_size, caplog):
-    attack, compiler = Attack(Noise(), steps=3, copies=2), GraphCompiler(batch_size, backend)
+    attack, compiler = Attack(Noise(), steps=3, copies=5), GraphCompiler(batch_size, backend)
     assert_same_output(run_attack(attack, compiler, 3), run_attack(attack, count=3))
     assert reason in compiler.error
     assert caplog.text.count("runs eagerly") == 1

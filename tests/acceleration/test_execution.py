@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import dpo_lightning as dpo
 from dpo_lightning.acceleration import GraphCompiler
 from dpo_lightning.acceleration.precision import resolve_precision
+from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.engine.surrogate import COMPILE_MIN_GRADIENTS, PlannedWork, Surrogate, get_batch_size
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -43,8 +44,9 @@ def test_predict_compiled_matches_eager_and_both_report_their_path(tmp_path, gra
 
 
 @pytest.mark.parametrize(("search", "graph_count"), [("race", 1), ("joint", 2)])
-def test_optimize_compiles_once_for_all_candidates(tmp_path, graphs, search, graph_count):
+def test_optimize_compiles_once_for_all_candidates(tmp_path, graphs, search, graph_count, monkeypatch):
     """A joint search has one graph with a value for each row, and its closing comparison one with scalars."""
+    monkeypatch.setattr("dpo_lightning.engine.surrogate.create_chunker", lambda *_: Chunker(2))
     inputs = create_run_inputs(tmp_path, 8, transform=dpo.BSR(), steps=1, compile=True)
     run = dpo.optimize(*inputs, search=search, space={"blocks": [1, 3], "degrees": [20, 60]}, output=tmp_path / "run")
     assert len(run.summary["search"]["trials"]) >= 3
