@@ -15,7 +15,7 @@ from tiny import create_spec
 import dpo_lightning as dpo
 from dpo_lightning.cli.lightning_cli import AttackCLI
 from dpo_lightning.commands.budget import fit_to_budget
-from dpo_lightning.options.benchmark import create_plan, parse_arguments
+from dpo_lightning.options.benchmark import create_plan
 
 FORMAT1 = ROOT / "tests/released/format1"
 COMMANDS = ("predict", "optimize", "sweep", "evaluate", "report", "benchmark")
@@ -114,7 +114,7 @@ def test_attack_commands_of_page_are_accepted(page, monkeypatch):
         # Skip options that depend on the hardware, and commands that depend on an earlier run.
         arguments = [argument for argument in arguments if not argument.startswith("--trainer.")]
         if name == "benchmark":
-            assert create_plan(parse_arguments(arguments)).tables
+            assert create_plan(AttackCLI(name, arguments).sources).tables
         elif name not in ("report", "list") and not any(argument.endswith("best.yaml") for argument in arguments):
             assert AttackCLI(name, arguments).config_init["zoo"].specs.keys() == {"validation", "test", "extra"}
 

@@ -9,7 +9,14 @@ import torch
 from cli_utils import write_config
 from core_utils import create_classifier, create_random_images, transform_images
 from docs_utils import DOCS, find_code_blocks
-from refinement_utils import IMAGES, assert_close_rows, compute_refined_gradient, get_classifier, refine_classifier
+from refinement_utils import (
+    GOAL,
+    IMAGES,
+    assert_close_rows,
+    compute_refined_gradient,
+    get_classifier,
+    refine_classifier,
+)
 
 import dpo_lightning as dpo
 from dpo_lightning.acceleration import GraphCompiler, accelerate
@@ -57,6 +64,18 @@ def test_example_component_compiles_and_increases_loss(option, name):
     images = attack(model, pixels, dpo.Goal(labels), compiler=compiler).images
     assert (compiler.error, compiler.graph_count) == (None, 1)
     assert_loss_increases(model, pixels, images, dpo.Goal(labels))
+
+
+def test_example_feature_loss_moves_features_further_than_its_random_start():
+    model, loss = get_classifier("timm_basic"), load_example_class("FeatureDistance")()
+    clean = model.network.forward_intermediates(IMAGES * 4 - 2, indices=[2], intermediates_only=True)[0]
+
+    def measure_distance(step_size):
+        images = dpo.Attack(loss=loss, steps=3, step_size=step_size, random_start=True)(model, IMAGES, GOAL).images
+        features = model.network.forward_intermediates(images / 255 * 4 - 2, indices=[2], intermediates_only=True)[0]
+        return (features - clean).flatten(1).norm(dim=1)
+
+    assert (measure_distance("0.5eps") > 2 * measure_distance(1e-6)).all()
 
 
 def test_example_pass_layer_changes_gradient_on_fast_path():
