@@ -22,7 +22,7 @@ from tiny import Net
 from torch import nn
 
 from dpo_lightning.acceleration import GraphCompiler, accelerate
-from dpo_lightning.acceleration.cpu.convolutions import JoinedConvs
+from dpo_lightning.acceleration.joined import JoinedConvs
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.ensemble import Ensemble

@@ -72,6 +72,12 @@ class Combination(BatchTransform):
         return f"{type(self).__name__}({', '.join(map(str, self.members))})"
 
 
+def list_nested(*components: Component) -> list[Component]:
+    """Return `components`, each followed by its members at any depth."""
+    nested = [[item, *list_nested(*item.members)] if isinstance(item, Combination) else [item] for item in components]
+    return [item for items in nested for item in items]
+
+
 def _select_rows(rows: Tensor | Sequence[int] | None, outer_rows: Tensor) -> Tensor:
     """Translate rows of a branch into rows of its chunk. Padding stays -1."""
     if rows is None:
