@@ -76,11 +76,6 @@ class _AttackItem:
     scale: Literal["steps", "copies"] | None
 
 
-def parse_arguments(arguments: list[str]) -> list[Mapping[str, Any]]:
-    """Return the content of each `--config` file, and then the flags, for `create_plan`."""
-    return get_command_parser("benchmark").parse_arguments(arguments)[1]
-
-
 def _to_list(value: Any, name: str) -> list[Any]:
     if is_null(value):
         return []
@@ -181,22 +176,34 @@ def _read_item_config(config: Any) -> dict[str, Any]:
     return {} if config is None else read_config(os.fspath(config))
 
 
-def _find_replaced_options(own: MergedOptions, merged: MergedOptions, actual: Mapping[str, Any]) -> list[str]:
-    """Return the options that define an attack in `own`, and that have other values in `merged`, parsed as `actual`."""
-    names = [name for name in own.values if name.startswith("model.") and name.split(".")[1] not in SETTING_OPTIONS]
-    replaced = ["model.attack"] if names and actual.get("model.attack") and "model.attack" not in names else []
-    for name, expected in get_command_parser("predict").parse_values({key: own.values[key] for key in names}).items():
+def _find_replaced_options(
+    source: Mapping[str, Any], own: MergedOptions, merged: MergedOptions, actual: Mapping[str, Any]
+) -> list[str]:
+    """Return the options with which the config `source` defines an attack, and that the shared options change.
+
+    Args:
+        source: The attack's config.
+        own: That config with the attack's overrides.
+        merged: The same, with the shared options between them.
+        actual: The parsed values of `merged`, with the preset applied.
+    """
+    parser = get_command_parser("predict")
+    defined = parser.merge_sources([source]).values
+    names = [name for name in defined if name.startswith("model.") and name.split(".")[1] not in SETTING_OPTIONS]
+    replaced = ["model.attack"] if names and actual.get("model.attack") and "model.attack" not in own.values else []
+    for name, expected in parser.parse_values({key: own.values[key] for key in names}).items():
         if isinstance(config := own.values[name], dict) and type(expected) is type(actual[name]):
             keys = config.keys() - {"class_path"}
             pairs = {f"{name}.{key}": (getattr(expected, key), getattr(actual[name], key)) for key in keys}
         else:
             pairs = {name: (expected, actual[name])}
         replaced += [key for key, (old, new) in pairs.items() if to_serializable(old) != to_serializable(new)]
-    # `paper` selects the same published values for another surrogate or step count.
-    if (preset := own.values.get("preset")) and not replaced:
-        allowed = (preset, "paper") if str(preset).startswith("paper") else (preset,)
+    if "preset" in defined and not is_null(preset := own.values.get("preset")) and not replaced:
+        # `paper` selects the published values for another surrogate or step count.
+        if actual.get("preset") not in (preset, str(preset).partition("/")[0]):
+            return ["preset"]
         tuned = (merged.preset_overrides - own.preset_overrides) & actual[TRANSFORM_OPTION].get_values().keys()
-        replaced = [f"{TRANSFORM_OPTION}.{key}" for key in tuned] + ["preset"] * (actual.get("preset") not in allowed)
+        replaced = [f"{TRANSFORM_OPTION}.{key}" for key in tuned]
     return sorted(replaced)
 
 
@@ -209,7 +216,7 @@ def _load_item(item: _AttackItem, shared: Sequence[Mapping[str, Any]], surrogate
         attack, own = arguments["model"].attack, parser.merge_sources([source, item.overrides])
         if values.get("preset") is not None:
             values[TRANSFORM_OPTION] = attack.transform
-        replaced = _find_replaced_options(own, merged, values)
+        replaced = _find_replaced_options(source, own, merged, values)
     except InputError as error:
         raise InputError(f"{item.name}: {error}") from error
     if replaced:

@@ -7,6 +7,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 
 from dpo_lightning.core.component import Component
@@ -81,7 +82,7 @@ class MergedOptions:
 
     def _update_option(self, option: str, key: str, value: Any) -> None:
         types, previous = expand_union(self.annotations[option]), self.values.get(option)
-        is_plain = isinstance(value, list | tuple | Logger | BaseAttack) or (
+        is_plain = isinstance(value, list | tuple | Callback | Logger | BaseAttack) or (
             bool in types and str(value).lower() in BOOLEANS
         )
         if key and not (is_null(previous) or isinstance(previous, Mapping | Component)):

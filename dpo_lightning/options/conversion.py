@@ -56,11 +56,14 @@ def expand_union(annotation: Any) -> dict[Any, tuple[Any, ...]]:
     return {origin: arguments or (Any,) if origin in COLLECTION_TYPES else ()}
 
 
+def get_item_types(annotation: Any) -> list[Any]:
+    """Return the arguments of the collections in a union, such as `[int]` for `list[int] | None`."""
+    return [item for arguments in expand_union(annotation).values() for item in arguments if item is not ...]
+
+
 def is_typed(annotation: Any) -> bool:
     """Return whether jsonargparse validates a value. Any other goes to its constructor, which validates it."""
-    types = expand_union(annotation)
-    items = (item for arguments in types.values() for item in arguments if item is not ...)
-    return types.keys() <= KNOWN_TYPES and all(map(is_typed, items))
+    return expand_union(annotation).keys() <= KNOWN_TYPES and all(map(is_typed, get_item_types(annotation)))
 
 
 def _parse_number(text: str) -> int | float | None:
@@ -101,9 +104,9 @@ def translate_errors(prefix: str = "") -> Iterator[None]:
             raise InputError(format_error(error).replace('Parser key "', f'"{prefix}')) from error
         names = re.sub(r"Literal\[(.*?)]", lambda item: item[1].replace("'", "").replace(",", " |"), match[2])
         *others, last = (TYPE_DESCRIPTIONS.get(name, name) for name in names.split(" | "))
-        expected = f"{', '.join(others)} or {last}" if others else last
-        hint = " Write a list in brackets, as in [1,2]." if "[" in names and not match[3].startswith("[") else ""
-        raise InputError(f"{prefix}{match[1]} must be {expected}, not {match[3][:60]}.{hint}") from error
+        expected, actual = f"{', '.join(others)} or {last}" if others else last, match[3][:60]
+        hint = f" Write a list in brackets: [{actual}]." if "[" in names and not actual.startswith("[") else ""
+        raise InputError(f"{prefix}{match[1]} must be {expected}, not {actual}.{hint}") from error
 
 
 @cache
@@ -133,8 +136,8 @@ class ValueConverter:
         values = {name: self.convert_value(value, annotations[name], prefix + name) for name, value in values.items()}
         typed = {name: value for name, value in values.items() if is_typed(annotations[name])}
         for name, value in values.items():
-            types = expand_union(annotations[name]).keys()
-            if value is None and not types & {NoneType, Any}:
+            # jsonargparse takes None to mean unset, and does not validate it.
+            if value is None and not expand_union(annotations[name]).keys() & {NoneType, Any}:
                 raise InputError(f"{prefix}{name} needs a value, and cannot be null.")
         with translate_errors(prefix):
             namespace = parser.parse_object(typed, defaults=False)
@@ -147,9 +150,8 @@ class ValueConverter:
     def convert_value(self, value: Any, annotation: Any, name: str) -> Any:
         """Read the scalars and build the components in a parsed value. Any other Python object is returned as is."""
         types = expand_union(annotation)
-        item_types = [item for arguments in types.values() for item in arguments if item is not ...] or [Any]
         if isinstance(value, list) or (isinstance(value, tuple | range) and types.keys() & COLLECTION_TYPES):
-            item_type = reduce(operator.or_, item_types)
+            item_type = reduce(operator.or_, get_item_types(annotation) or [Any])
             return [self.convert_value(item, item_type, f"{name}[{index}]") for index, item in enumerate(value)]
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         value = PlainScalar(value) if isinstance(value, Real) and math.isfinite(value) else value

@@ -26,6 +26,7 @@ from dpo_lightning.options.conversion import (
     COLLECTION_TYPES,
     ValueConverter,
     expand_union,
+    get_item_types,
     get_parameter_types,
     is_typed,
     translate_errors,
@@ -49,7 +50,7 @@ GATE_HELP = "Exit with status 3 if a test model's clean-correct success rate exc
 
 type ModelConfig = str | ModelSpec | list[ModelConfig] | None
 CONFIG_TYPES = {
-    "trainer.callbacks": list[Callback] | None | object,
+    "trainer.callbacks": Callback | list[Callback] | None | object,
     "trainer.logger": Logger | list[Logger] | bool | None | object,
     "data.source": str | object,
     "data.classes": list[str] | str | None,
@@ -155,9 +156,9 @@ class CommandParser:
         if name in (*SWITCHES, "config", "help") or name.endswith(".help"):
             return False
         option, key = split_name(name, self.annotations)
-        types = expand_union(self.annotations[option])
-        item_types = {item for arguments in types.values() for item in arguments}
-        return bool(key or REGISTRY.keys() & {*types, *item_types}) or not is_typed(self.annotations[option])
+        annotation = self.annotations[option]
+        has_classes = REGISTRY.keys() & {*expand_union(annotation), *get_item_types(annotation)}
+        return bool(key or has_classes) or not is_typed(annotation)
 
     def parse_arguments(self, arguments: Iterable[str]) -> tuple[Namespace, list[Mapping[str, Any]]]:
         """Parse a command line, or print the help and exit.

@@ -49,6 +49,11 @@ class TaggedNoise(dpo.Noise):
     is_enabled: bool = True
 
 
+class UntypedNoise(dpo.Noise):
+    def __init__(self, sizes, tag=None, **options):
+        vars(self).update(sizes=sizes, tag=tag, **options)
+
+
 def convert_yaml(text, annotation):
     return ValueConverter().convert_value(parse_yaml(text, "test"), annotation, "option")
 
@@ -131,10 +136,26 @@ def test_predict_with_stored_config_and_emoji_path_repeats_run(cli, tmp_path):
     assert read_results("second") == read_results("first")
 
 
-def test_trainer_callbacks_in_config_are_instantiated():
-    flag = "--trainer.callbacks=[{class_path: lightning.pytorch.callbacks.Timer}]"
-    callbacks = AttackCLI("predict", [flag]).config_init["trainer"].callbacks
+@pytest.mark.parametrize("text", ["[{class_path: lightning.pytorch.callbacks.Timer}]", "Timer"])
+def test_trainer_callbacks_in_config_are_instantiated(text):
+    callbacks = AttackCLI("predict", [f"--trainer.callbacks={text}"]).config_init["trainer"].callbacks
     assert "Timer" in [type(callback).__name__ for callback in callbacks]
+
+
+def test_untyped_fields_of_user_transform_are_inferred_unless_quoted():
+    text = f"{{class_path: {__name__}.UntypedNoise, sizes: [1, 0.5], tag: '12', extra: {{a: [no]}}}}"
+    assert vars(convert_yaml(text, dpo.Transform)) == {"sizes": [1, 0.5], "tag": "12", "extra": {"a": [False]}}
+
+
+def test_later_list_keeps_no_field_of_an_earlier_list():
+    attack = dpo.load_config("strong_r50", "--model.refinements=[SGM,FeatureDecay,GradientBlur]").model.attack
+    assert list(attack.refinements) == [dpo.SGM(), dpo.FeatureDecay(), dpo.GradientBlur()]
+
+
+def test_advice_for_a_missing_bracket_gives_a_valid_list():
+    with pytest.raises(dpo.InputError, match=r"in brackets: \[0,1]"):
+        AttackCLI("sweep", ["--seeds=0,1"])
+    assert AttackCLI("sweep", ["--seeds=[0,1]"]).config_init["seeds"] == [0, 1]
 
 
 def test_chain_nested_20_deep_is_built_within_seconds(cli):

@@ -161,3 +161,9 @@ def test_refusal_of_shared_transform_has_advice_that_works(cli):
         ("DIM, transform=Noise", dpo.Noise()),
         ("SIA", dpo.SIA()),
     ]
+
+
+def test_items_without_a_config_vary_the_shared_transform():
+    attacks = [{"model.transform.amplitude": 0.3}, {"preset": "official"}]
+    (table,) = create_plan([{"attacks": attacks, "model.transform": dpo.Noise(0.5)}]).tables
+    assert [entry.model.attack.transform for entry in table] == [dpo.Noise(0.3), dpo.Noise()]
