@@ -47,7 +47,9 @@ from .core.transforms import (
 from .core.update_rules import GI, GRA, MEF, PGN, Momentum, Nesterov, UpdateRule, VarianceTuning
 from .engine.datamodule import ImageData
 from .engine.module import TransferAttack
+from .engine.scorer import ZooScorer
 from .engine.trainer import Trainer
+from .engine.writer import ImageWriter
 from .exceptions import InputError
 from .models.paper import paper_values
 from .models.spec import ModelSpec
@@ -62,15 +64,12 @@ __version__: str
 
 __all__ = [
     "BFA", "BPA", "BSR", "CFM", "DEM", "DIM", "FIA", "FPR", "GI", "GRA", "ILPD", "L2", "MEF", "NAA", "OPS", "PGN",
-    "PNA", "S4ST", "SGM", "SIA", "SIM", "SSIM", "STM", "TGR", "TIM", "Admix", "Affine", "Attack", "BatchTransform",
-    "BaseAttack",
-    "Benchmark", "BlockShuffle", "Chain", "ColorJitter", "Config",
-    "Copy", "CopyBatch", "CrossEntropy", "DeCoWA", "FeatureDecay", "GateError", "Ghost", "Goal", "GradientBlur",
-    "ImageData", "ImageTransform", "InputError", "LinBP", "Linf", "Logit", "LogitDistance", "LogitMargin", "Loss",
-    "Identity", "LumaGradient",
-    "Margin", "ModelSpec", "Momentum", "Nesterov", "Noise", "Norm", "OneOf", "PatchOut", "Range", "Refinement",
-    "Resize", "Rotation", "Run", "Trainer", "TransferAttack", "Transform", "Translation", "UpdateRule",
-    "VarianceTuning", "Zoo", "Zoom", "benchmark", "check_success_rate", "evaluate", "load_config",
-    "optimize", "paper_values", "predict", "report",
-    "sweep",
+    "PNA", "S4ST", "SGM", "SIA", "SIM", "SSIM", "STM", "TGR", "TIM", "Admix", "Affine", "Attack", "BaseAttack",
+    "BatchTransform", "Benchmark", "BlockShuffle", "Chain", "ColorJitter", "Config", "Copy", "CopyBatch",
+    "CrossEntropy", "DeCoWA", "FeatureDecay", "GateError", "Ghost", "Goal", "GradientBlur", "Identity", "ImageData",
+    "ImageTransform", "ImageWriter", "InputError", "LinBP", "Linf", "Logit", "LogitDistance", "LogitMargin", "Loss",
+    "LumaGradient", "Margin", "ModelSpec", "Momentum", "Nesterov", "Noise", "Norm", "OneOf", "PatchOut", "Range",
+    "Refinement", "Resize", "Rotation", "Run", "Trainer", "TransferAttack", "Transform", "Translation", "UpdateRule",
+    "VarianceTuning", "Zoo", "ZooScorer", "Zoom", "benchmark", "check_success_rate", "evaluate", "load_config",
+    "optimize", "paper_values", "predict", "report", "sweep",
 ]  # fmt: skip

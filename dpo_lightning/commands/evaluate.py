@@ -1,42 +1,37 @@
 """`evaluate`: score saved adversarial images, from a run or from another tool, without attacking."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
+from dpo_lightning.commands.finish import finish_run
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import parse_epsilon_levels
-from dpo_lightning.data.dataset import ImageSet
 from dpo_lightning.data.external_images import match_external_images
-from dpo_lightning.data.holdout import TuningRecord
 from dpo_lightning.data.labels import Target, create_targets, validate_class_range
 from dpo_lightning.data.sources import is_run_directory, validate_output_directory
-from dpo_lightning.engine.batches import ImageReader, get_probe_images
-from dpo_lightning.engine.context import RunSpec, open_run
+from dpo_lightning.engine.batches import Prediction, get_probe_images, read_batch
+from dpo_lightning.engine.context import RunInputs, open_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
 from dpo_lightning.engine.identity import create_manifest, get_data_identity
-from dpo_lightning.engine.label_space import find_reference_victim, select_victims
+from dpo_lightning.engine.label_space import ZooPlan, find_reference_victim, select_victims
+from dpo_lightning.engine.loggers import log_settings
 from dpo_lightning.engine.model_cache import ModelCache
-from dpo_lightning.engine.module import Prediction
-from dpo_lightning.engine.results import create_summary, finish_run, write_results
+from dpo_lightning.engine.recording import RunWriter
+from dpo_lightning.engine.results import create_summary, write_results
 from dpo_lightning.engine.trainer import Trainer
-from dpo_lightning.engine.writer import ImageWriter
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.spec import ModelSpec, parse_models
 from dpo_lightning.models.zoo import Zoo, ZooMember
-from dpo_lightning.reporting.cleanup import delete_report
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.config import to_serializable
-from dpo_lightning.runs.directory import RunDirectory, get_default_directory, read_saved_image
+from dpo_lightning.runs.directory import RunDirectory, get_default_directory
 from dpo_lightning.runs.schema import EXTERNAL_ATTACK_KEY, Summary
-from dpo_lightning.runs.store import ResultStore
-from dpo_lightning.runs.summary import get_tuning_models
 
 COPY_BATCH_SIZE = 32
 UNKNOWN_SURROGATE_NOTE = "The surrogate is unknown, so no model is marked white-box. Name it with --surrogate."
@@ -54,13 +49,11 @@ class _ExternalOptions:
     overwrite: bool
 
 
-def _select_members(zoo: Zoo, store: ResultStore, class_count: int) -> Sequence[ZooMember]:
+def _select_members(zoo: Zoo, directory: RunDirectory, class_count: int) -> Sequence[ZooMember]:
     """Return the zoo's members or, for a zoo of defences only, the run's members behind them."""
     members = select_victims(zoo, class_count)
     if not members and zoo.defences:
-        members = zoo.create_defended_members(
-            Zoo.restore_members([(split, config) for (split, _), config in store.get_members().items()])
-        )
+        members = zoo.create_defended_members(Zoo.restore_members(directory.read_member_configs()))
     if not members:
         raise InputError(
             "Name the models to add, with --zoo.test, --zoo.validation or --zoo.extra, or a --zoo.defence."
@@ -68,50 +61,27 @@ def _select_members(zoo: Zoo, store: ResultStore, class_count: int) -> Sequence[
     return members
 
 
-def _read_run_spec(directory: RunDirectory, zoo: Zoo, strict_labels: bool) -> RunSpec:
+def _read_run_inputs(directory: RunDirectory, zoo: Zoo, strict_labels: bool, models: ModelCache) -> RunInputs:
     """Describe a finished run from its directory alone, without its data source."""
-    summary, manifest, store = directory.read_summary(), directory.read_manifest(), directory.read_store()
+    summary = directory.read_summary()
     if "key" not in summary:
         raise InputError(f"{directory.path} is a sweep, which keeps no images. Evaluate a `predict` run.")
-    record, entries_by_id = store.get_goal(), {image.id: image for image in manifest.images}
-    # The goal of a search also has its tuning images, which the manifest omits.
-    indices = [index for index, image_id in enumerate(record.ids) if image_id in entries_by_id]
-    entries = [entries_by_id[record.ids[index]] for index in indices]
-
-    def read_clean_image(index: int) -> Tensor:
-        return read_saved_image(directory.clean, entries[index].id, entries[index].digest)
-
-    files, digests = [entry.file for entry in entries], [entry.digest for entry in entries]
-    size = manifest.identity["data"]["size"]
-    goal = Goal(torch.tensor(record.labels), None if record.targets is None else torch.tensor(record.targets))
-    goal = goal[torch.tensor(indices)]
-    labels = goal.labels.tolist() if summary["data"]["labels"] == "data" else None
-    images = ImageSet([entry.id for entry in entries], files, labels, None, size, read_clean_image, digests)
-    images.tuned_on = TuningRecord().extend([], [], get_tuning_models(summary))
-    return RunSpec(
-        path=directory.path,
-        manifest=None,
-        images=images,
-        class_count=summary["data"]["classes"],
-        members=_select_members(zoo, store, summary["data"]["classes"]),
-        seed=summary["settings"]["seed_everything"],
-        create_goal=lambda _: goal,
-        strict_labels=strict_labels and summary["data"]["labels"] == "data",
-        surrogates=summary.get("surrogate", []),
-    )
+    images, goal = directory.read_images()
+    class_count, seed = summary["data"]["classes"], summary["settings"]["seed_everything"]
+    plan = ZooPlan("shared", class_count, _select_members(zoo, directory, class_count))
+    is_strict = strict_labels and images.labels is not None
+    return RunInputs(images, plan, models, seed, lambda _: goal, is_strict, summary.get("surrogate", []))
 
 
 def _evaluate_run(distributed: DistributedContext, directory: RunDirectory, zoo: Zoo, strict_labels: bool) -> Run:
-    with distributed.propagate_errors():
-        spec = _read_run_spec(directory, zoo, strict_labels)
-    with open_run(distributed, spec) as context:
+    inputs = _read_run_inputs(directory, zoo, strict_labels, ModelCache(distributed.device))
+    with open_run(distributed, inputs, directory.path, None, overwrite=False) as context:
         # Read again under the lock, since another process may have added results.
         summary = cast(Summary, distributed.run_on_rank_zero(directory.read_summary))
-        with distributed.propagate_errors():
-            shard = distributed.get_shard(context.indices)
-            context.score_saved_images(summary["key"], shard, context.members, directory.images)
-        distributed.synchronize_store(context.store)
+        context.score_saved_images(summary["key"], directory.images, context.indices, context.plan.members)
         context.register_members()
+        if distributed.trainer.is_global_zero:
+            log_settings(distributed.trainer, summary["command"], directory.path, summary["settings"])
         return finish_run(context, lambda: write_results(context, summary, summary["key"]))
 
 
@@ -123,24 +93,23 @@ def _evaluate_external_images(
     external: _ExternalOptions,
 ) -> Run:
     model_cache, target, seed = ModelCache(distributed.device), external.target, external.seed
-    with distributed.propagate_errors():
-        if target == "random":
-            raise InputError("target=random would not reproduce the other tool's targets. Use target=data.")
-        for image_source in (source, data.source):
-            if external.output and isinstance(image_source, str | Path):
-                validate_output_directory(image_source, external.output)
-        images = data.load_images()
-        if not (labels := images.labels):
-            raise InputError("The clean images have no labels, which another tool's images need. Add labels.csv.")
-        adversarial = match_external_images(source, images, epsilon=external.epsilon)
-        surrogates = [
-            {"model": spec.label, **model_cache.load_model(spec, get_probe_images(images)).metadata}
-            for spec in external.surrogate
-        ]
-        victim = find_reference_victim(zoo) or zoo.members[0].spec
-        class_count = data.classes.count or model_cache.load_model(victim, get_probe_images(images)).metadata["classes"]
-        validate_class_range("label", labels, images.ids, class_count)
-        targets = create_targets(target, labels, images.targets, images.ids, class_count, seed)
+    if target == "random":
+        raise InputError("target=random would not reproduce the other tool's targets. Use target=data.")
+    for image_source in (source, data.source):
+        if external.output and isinstance(image_source, str | Path):
+            validate_output_directory(image_source, external.output)
+    images = data.load_images()
+    if not (labels := images.labels):
+        raise InputError("The clean images have no labels, which another tool's images need. Add labels.csv.")
+    adversarial = match_external_images(source, images, epsilon=external.epsilon)
+    surrogates = [
+        {"model": spec.label, **model_cache.load_model(spec, get_probe_images(images)).metadata}
+        for spec in external.surrogate
+    ]
+    victim = find_reference_victim(zoo) or zoo.members[0].spec
+    class_count = data.classes.count or model_cache.load_model(victim, get_probe_images(images)).metadata["classes"]
+    validate_class_range("label", labels, images.ids, class_count)
+    targets = create_targets(target, labels, images.targets, images.ids, class_count, seed)
     options = {"seed_everything": seed, "target": target}
     identity = {"data": get_data_identity(images), "adversarial": adversarial.fingerprint, **options}
     origin = {
@@ -148,33 +117,26 @@ def _evaluate_external_images(
         "epsilon": None if external.epsilon is None else f"{external.epsilon}/255",
     }
     config = to_serializable({"run": source, **options, **origin, "data": data.get_config(), "zoo": zoo.get_config()})
-    spec = RunSpec(
-        path=external.output or get_default_directory(["evaluate", source.name], identity),
-        manifest=create_manifest("evaluate", identity, images),
-        images=images,
+    plan = ZooPlan(
+        label_space="separate" if any(item["classes"] != class_count for item in surrogates) else "shared",
         class_count=class_count,
         members=select_victims(zoo, class_count),
-        seed=seed,
-        create_goal=lambda _: Goal(torch.tensor(labels), targets),
-        strict_labels=data.labels == "check",
-        surrogates=surrogates,
         notes=[*adversarial.notes, *([] if surrogates else [UNKNOWN_SURROGATE_NOTE])],
-        overwrite=external.overwrite,
-        label_space="separate" if any(item["classes"] != class_count for item in surrogates) else "shared",
     )
-    with open_run(distributed, spec, model_cache) as context:
-        context.write_config(config)
-        if distributed.global_rank == 0 and context.directory.discard_backup():
-            delete_report(context.directory.path)
-        writer = ImageWriter(context, EXTERNAL_ATTACK_KEY, context.members, context.directory.images)
-        adversarial_reader = ImageReader(adversarial)
-        with distributed.propagate_errors(), writer:
-            for indices in batched(distributed.get_shard(context.indices), COPY_BATCH_SIZE):
-                ids, zeros = [images.ids[index] for index in indices], torch.zeros(len(indices), dtype=torch.long)
-                prediction = Prediction(ids, adversarial_reader.read_images(indices), zeros, zeros)
-                writer.add_batch(context.reader.read_images(indices), prediction)
+    goal = Goal(torch.tensor(labels), targets)
+    inputs = RunInputs(images, plan, model_cache, seed, lambda _: goal, data.labels == "check", surrogates)
+    path = external.output or get_default_directory(["evaluate", source.name], identity)
+    with open_run(
+        distributed, inputs, path, create_manifest("evaluate", identity, images), external.overwrite
+    ) as context:
+        context.start_run("evaluate", config)
+        writer = RunWriter(context, context.directory.images)
+        for indices in batched(distributed.get_shard(context.indices), COPY_BATCH_SIZE):
+            batch = replace(read_batch(images, indices), keys=[EXTERNAL_ATTACK_KEY] * len(indices))
+            zeros = torch.zeros(len(indices), dtype=torch.long)
+            writer.write_batch(batch, Prediction(batch.ids, adversarial.get_images(indices), zeros, zeros))
         distributed.synchronize_store(context.store)
-        context.register_members()
+        context.score_saved_images(EXTERNAL_ATTACK_KEY, writer.directory, context.indices, plan.members)
         summary = create_summary(context, "evaluate", config, data.classes.names)
         summary["gradients"], summary["surrogate"] = 0, surrogates
         return finish_run(context, lambda: write_results(context, summary, EXTERNAL_ATTACK_KEY))
@@ -213,7 +175,7 @@ def evaluate(
         target: For another tool's images: its target class, or data. Unset means untargeted.
         seed: For another tool's images: the seed of the random defence.
         output: For another tool's images: the run directory to create.
-        trainer: The devices. Unset means all available devices.
+        trainer: The devices. Unset means one, or those of a launcher.
         surrogate: For another tool's images: the model or models that made them, which the means then exclude.
         epsilon: For another tool's images: their L∞ budget, as 16/255. Unset means their measured L∞.
         overwrite: For another tool's images: whether to replace an earlier run in `output`.

@@ -24,7 +24,9 @@ MAX_COLUMNS = 7
 def _select_victims(runner: AttackRunner) -> dict[str, ModelSpec]:
     """Return the undefended black-box models that give more than a label, by label."""
     context = runner.context
-    specs = {spec.label: spec for _, spec in context.members if not (spec.defence or context.is_white_box(spec.label))}
+    specs = {
+        spec.label: spec for _, spec in context.plan.members if not (spec.defence or context.is_white_box(spec.label))
+    }
     return {
         label: spec
         for label, spec in specs.items()
@@ -87,7 +89,7 @@ class ExampleFigure:
         with runner.plan_phase("Example", shown_attacks, 0) as phase:
             for attack in shown_attacks:
                 directory = runner.get_candidate_directory(attack)
-                runner.run_attack(phase, attack, [image_index], context.members, directory)
+                runner.run_attack(phase, attack, [image_index], directory)
                 (record,) = context.store.get_attacks(get_attack_key(attack), [image_id])
                 sources.append((directory, image_id, record.digest))
                 linf_norms.append(record.linf)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dpo_lightning.commands.closing_comparison import run_closing_comparison
+from dpo_lightning.commands.finish import finish_run
+from dpo_lightning.commands.holdout_comparison import run_holdout_comparison
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.norms import Linf
 from dpo_lightning.core.rng import create_rng
@@ -15,10 +16,9 @@ from dpo_lightning.engine.attack_run import get_run_config, get_search_config, o
 from dpo_lightning.engine.context import RunContext
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import launch_ranks
-from dpo_lightning.engine.label_space import select_default_loss
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.results import finish_run, write_results
-from dpo_lightning.engine.runner import AttackJob, AttackRunner, count_gradients
+from dpo_lightning.engine.results import write_results
+from dpo_lightning.engine.runner import AttackJob, AttackRunner
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import InputError, format_count
 from dpo_lightning.files import write_csv, write_yaml
@@ -29,7 +29,7 @@ from dpo_lightning.reporting.effects import plot_effects
 from dpo_lightning.reporting.formatting import format_point, format_value
 from dpo_lightning.reporting.plots import plot_search
 from dpo_lightning.reporting.run import Run
-from dpo_lightning.runs.config import describe_attack, get_attack_key
+from dpo_lightning.runs.config import get_attack_key
 from dpo_lightning.runs.schema import (
     TRIAL_KEY_PREFIX,
     HoldoutSummary,
@@ -60,19 +60,21 @@ DECISIVE_MARGIN = 50.0
 
 def _select_validation_members(context: RunContext, zoo: Zoo) -> list[ZooMember]:
     """Return the distinct black-box validation models, which define the search objective."""
-    members = [member for member in context.members if member.spec in zoo.specs["validation"]]
+    members = [member for member in context.plan.members if member.spec in zoo.specs["validation"]]
     members = [member for member in members if member.split == "validation"]
-    if members and context.proxies:
+    if members and context.plan.proxies:
         raise InputError(
             "The validation zoo mixes models that have the victim's classes with models that have the surrogate's. "
             "Keep one kind in --zoo.validation."
         )
-    members = [member for member in members or context.proxies if not context.is_white_box(member.spec.label)]
+    members = [member for member in members or context.plan.proxies if not context.is_white_box(member.spec.label)]
     if not members:
         raise InputError(
             "A search needs a validation zoo with a model that is not the surrogate. Set --zoo.validation."
         )
-    metadata = {spec.label: context.store.get_model_metadata(spec.label) for _, spec in [*context.members, *members]}
+    metadata = {
+        spec.label: context.store.get_model_metadata(spec.label) for _, spec in [*context.plan.members, *members]
+    }
     test_labels = [spec.label for spec in zoo.specs["test"] if spec.label in metadata]
     if overlap := [
         spec.label
@@ -102,7 +104,7 @@ def _split_runner(runner: AttackRunner, members: Sequence[ZooMember]) -> tuple[A
     tuning, closing = context.select_images(tuning_indices or held_out_indices), context.select_images(held_out_indices)
     models = [context.store.get_model_metadata(member.spec.label) for member in members]
     closing.images.tuned_on = images.tuned_on.extend(tuning.images.ids, tuning.images.digests, models)
-    tuning = tuning.select_proxies() if context.proxies else tuning
+    tuning = replace(tuning, goal=tuning.surrogate_goal) if context.plan.proxies else tuning
     return replace(runner, context=tuning), replace(runner, context=closing)
 
 
@@ -143,7 +145,7 @@ def _run_search(
         def score_jobs(jobs: Sequence[Job]) -> list[CandidateScores]:
             attacks = [(apply_point(base, point), indices) for point, indices in jobs]
             attack_jobs = [AttackJob(attack, TRIAL_KEY_PREFIX + get_attack_key(attack), i) for attack, i in attacks]
-            expected_progress = phase.bar.n + sum(len(i) * count_gradients(runner.model, item) for item, i in attacks)
+            expected_progress = phase.bar.n + sum(len(i) * runner.model.count_gradients(item) for item, i in attacks)
             tables = runner.score_candidates(phase, attack_jobs, members)
             phase.bar.update(max(0, expected_progress - phase.bar.n))
             return list(map(_convert_scores, tables))
@@ -216,7 +218,7 @@ def optimize(
         max_gradients: Gradient budget of the search, excluding the closing comparison. joint spends all of it.
         closing_steps: After bisect, also try this many grid values on each side of its result.
         output: The run directory. Unset means a directory under runs/, named after the settings.
-        trainer: The devices. Unset means all available devices.
+        trainer: The devices. Unset means one, or those of a launcher.
         holdout: The fraction of the images that the search never sees, and that the results cover. 0 is the
             paper's protocol, which tunes and reports on the same images.
         overwrite: Whether to replace an earlier run in `output`.
@@ -230,16 +232,16 @@ def optimize(
     model, data, zoo = model or TransferAttack(), data or ImageData(), zoo or Zoo()
     if isinstance(holdout, bool) or not isinstance(holdout, int | float) or not 0 <= holdout < 1:
         raise InputError(f"holdout must be a fraction of at least 0 and below 1, such as 0.5, not {holdout!r}.")
-    model, data = select_default_loss(model, data, zoo), data.split_for_search(holdout)
+    configured, data = model.get_momentum_attack(), data.split_for_search(holdout)
     tune = tune.split(",") if isinstance(tune, str) else tune
-    base, axes = create_space(model.attack, tune, space or {})
-    baseline = select_baseline(model.attack)
+    base, axes = create_space(configured, tune, space or {})
+    baseline = select_baseline(configured)
     start = {axis.name: get_current_point(baseline)[axis.name] for axis in axes}
     searcher = Search(
         search,
         axes,
         start,
-        lambda point: count_gradients(model, apply_point(base, point)),
+        lambda point: model.count_gradients(apply_point(base, point)),
         max_gradients,
         closing_steps,
         seed=base.seed,
@@ -252,19 +254,18 @@ def optimize(
             distributed, "optimize", model, data, zoo, output, config=config, overwrite=overwrite
         ) as runner,
     ):
-        with distributed.propagate_errors():
-            members = _select_validation_members(runner.context, zoo)
-            tuning_runner, closing_runner = _split_runner(runner, members)
-            context, tuning_ids = closing_runner.context, tuning_runner.context.images.sorted_ids
-            image_count = len(tuning_ids)
-            candidates = [apply_point(base, {axis.name: value}) for axis in axes for value in axis.values]
-            usable_count = searcher.count_usable_images(image_count)
-            planned_gradients = sum(searcher.get_budgets(image_count))
+        members = _select_validation_members(runner.context, zoo)
+        tuning_runner, closing_runner = _split_runner(runner, members)
+        context, tuning_ids = closing_runner.context, tuning_runner.context.images.sorted_ids
+        image_count = len(tuning_ids)
+        candidates = [apply_point(base, {axis.name: value}) for axis in axes for value in axis.values]
+        usable_count = searcher.count_usable_images(image_count)
+        planned_gradients = sum(searcher.get_budgets(image_count))
         runner.start_run(candidates)
         distributed.progress.write_message(
-            f"Searching {', '.join(start)} by {search}, from {describe_attack(apply_point(base, start))}.\n"
+            f"Searching {', '.join(start)} by {search}, from {apply_point(base, start).describe()}.\n"
             f"Planned: at most {planned_gradients:,} gradients on {format_count(usable_count, 'tuning image')}, "
-            f"and {2 * len(context.images) * count_gradients(model, baseline):,} for the closing comparison "
+            f"and {2 * len(context.images) * model.count_gradients(baseline):,} for the closing comparison "
             f"on {format_count(len(context.images), 'held-out image') if holdout else 'the same images'}."
         )
         notes = _create_sample_size_notes(searcher, image_count)
@@ -273,7 +274,7 @@ def optimize(
         best, trial_cache = _run_search(tuning_runner, searcher, base, candidates, members)
         distributed.progress.write_message(f"Selected {format_point(best, isinstance(base.norm, Linf))}.")
         tuned = apply_point(base, best)
-        comparison = run_closing_comparison(closing_runner, tuned, baseline)
+        comparison = run_holdout_comparison(closing_runner, tuned, baseline)
 
         def write_files() -> None:
             trials = _summarize_trials(tuning_runner, trial_cache, base, best)
@@ -293,7 +294,7 @@ def optimize(
                 method=search,
                 best=best,
                 baseline="official" if baseline == with_official_values(baseline) else "configured",
-                official=describe_attack(baseline),
+                official=baseline.describe(),
                 is_official=len(closing) == 1,
                 space={axis.name: list(axis.values) for axis in axes},
                 planned_gradients=planned_gradients,

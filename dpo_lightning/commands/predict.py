@@ -3,20 +3,18 @@
 from pathlib import Path
 from typing import Literal
 
+from dpo_lightning.commands.finish import finish_run
 from dpo_lightning.engine.attack_run import get_run_config, open_attack_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
-from dpo_lightning.engine.label_space import select_default_loss
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.results import finish_run, write_results
+from dpo_lightning.engine.results import write_results
 from dpo_lightning.engine.run_cache import RunCache
-from dpo_lightning.engine.runner import count_gradients
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import format_count
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.config import get_attack_key
-from dpo_lightning.runs.identity import describe_attack_with_class
 
 
 def run_predict(
@@ -29,9 +27,6 @@ def run_predict(
     overwrite: bool | Literal["changed"] = False,
 ) -> Run:
     """Run `predict` on launched ranks. Calls that share `cache` load the images and each model once."""
-    cache = cache or RunCache(distributed.device)
-    with distributed.propagate_errors():
-        model = select_default_loss(model, data, zoo, cache)
     attack, config = model.attack, get_run_config(model, data, zoo)
     with open_attack_run(
         distributed, "predict", model, data, zoo, output, config=config, cache=cache, overwrite=overwrite
@@ -39,16 +34,15 @@ def run_predict(
         context = runner.context
         indices, directory = context.indices, context.directory.images
         runner.start_run([attack])
-        pending_count = len(runner.get_pending_indices(attack, indices, context.members, directory))
-        message = f"Attacking {format_count(len(indices), 'image')} with {describe_attack_with_class(attack)}."
+        pending_count = len(runner.get_pending_indices(attack, indices, directory))
+        message = f"Attacking {format_count(len(indices), 'image')} with {attack.describe()}."
         if pending_count < len(indices):
             message += f" {len(indices) - pending_count} are done already."
         distributed.progress.write_message(message)
-        with runner.plan_phase("Attacking", [attack], pending_count * count_gradients(model, attack)) as phase:
+        with runner.plan_phase("Attacking", [attack], pending_count * model.count_gradients(attack)) as phase:
             if pending_count:
                 runner.surrogate.discard_unsuitable_paths(phase.work)
-            runner.run_attack(phase, attack, indices, context.members, directory)
-        context.write_clean_images()
+            runner.run_attack(phase, attack, indices, directory)
         summary = runner.create_summary(attack, runner.count_spent_gradients(attack, indices))
         return finish_run(context, lambda: write_results(context, summary, get_attack_key(attack)))
 
@@ -70,7 +64,7 @@ def predict(
         zoo: The models to score on. Unset means the compact zoos.
         output: The run directory. Unset means a directory under runs/, named after the settings.
         overwrite: Whether to replace an earlier run in the run directory, instead of resuming or refusing it.
-        trainer: The devices. Unset means all available devices.
+        trainer: The devices. Unset means one, or those of a launcher.
 
     Returns:
         The finished run. Repeating an interrupted call resumes it.

@@ -11,6 +11,7 @@ import numpy as np
 
 from dpo_lightning.acceleration import full_float32
 from dpo_lightning.commands.example import create_example_figure
+from dpo_lightning.commands.finish import finish_run
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.parameters import index_parameters, list_parameters
 from dpo_lightning.core.rng import create_rng
@@ -18,9 +19,7 @@ from dpo_lightning.core.transforms import Transform
 from dpo_lightning.engine.attack_run import get_search_config, open_attack_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import launch_ranks
-from dpo_lightning.engine.label_space import select_default_loss
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.results import finish_run
 from dpo_lightning.engine.runner import AttackJob, AttackRunner
 from dpo_lightning.engine.surrogate import PlannedWork
 from dpo_lightning.engine.trainer import Trainer
@@ -116,10 +115,7 @@ def _measure_divergences(
     pending = distributed.get_shard(
         [job for job in product(attacks, ids) if store.get_divergence(get_attack_key(job[0]), job[1]) is None]
     )
-    with (
-        distributed.propagate_errors(),
-        distributed.progress.create_bar("KL divergence", len(pending), "images") as bar,
-    ):
+    with distributed.progress.create_bar("KL divergence", len(pending), "images") as bar:
         for attack, image_id in pending:
             surrogate = runner.surrogate.prepare(PlannedWork(attacks), attack)
             pixels = images.get_image(image_id)[None].to(distributed.device)
@@ -156,7 +152,7 @@ def _write_results(
     `add_scores` receives the index of the parameter, the cell and the scores of each attack.
     """
     context, store = runner.context, runner.context.store
-    model_keys = [member.key for member in context.members]
+    model_keys = [member.key for member in context.plan.members]
     gradient_count, perturbed_records = 0, list[AttackRecord]()
 
     def iterate_rows() -> Iterator[dict[str, Any]]:
@@ -177,7 +173,7 @@ def _write_results(
     if steps:
         write_csv(context.directory.results_file, iterate_rows())
     summary = runner.create_summary(parameters[0].attack, gradient_count)
-    summary["notes"] = [*context.notes, *summary["notes"]]
+    summary["notes"] = [*context.plan.notes, *summary["notes"]]
     if perturbed_records:
         summary["notes"] += create_perturbation_notes(perturbed_records, None)
     summary["models"] = [
@@ -268,7 +264,7 @@ def sweep(
         layer: The victim's layer. Unset means its last layer with a feature map.
         output: The run directory. Unset means a directory under runs/, named after the settings.
         overwrite: Whether to replace an earlier run in the run directory, instead of resuming or refusing it.
-        trainer: The devices. Unset means all available devices.
+        trainer: The devices. Unset means one, or those of a launcher.
 
     Returns:
         The finished run, with its curves in `sweep.csv` and `Run.figures`.
@@ -277,12 +273,12 @@ def sweep(
         InputError: If the settings, data or models are invalid, or `output` holds another run.
     """
     model, data, zoo = model or TransferAttack(), data or ImageData(), Zoo(None, None) if only_kl else zoo or Zoo()
-    model = select_default_loss(model, data, zoo)
-    steps = sorted(set([steps] if isinstance(steps, int) else steps or [model.attack.steps]))
-    seeds = sorted(set([seeds] if isinstance(seeds, int) else seeds or [model.attack.seed]))
+    base = model.get_momentum_attack()
+    steps = sorted(set([steps] if isinstance(steps, int) else steps or [base.steps]))
+    seeds = sorted(set([seeds] if isinstance(seeds, int) else seeds or [base.seed]))
     tune = tune.split(",") if isinstance(tune, str) else tune
     validate_integer("kl_images", kl_images, minimum=int(only_kl))
-    parameters = _list_parameters(model.attack, transforms or [model.attack.transform], tune or [], space or {})
+    parameters = _list_parameters(base, transforms or [base.transform], tune or [], space or {})
     varies_epsilon = parameters[0].axis.name == EPSILON
     magnitude_options = {"only_kl": only_kl, "example": example, "victim": victim, "layer": layer}
     if varies_epsilon and (names := [name for name, value in magnitude_options.items() if value]):
@@ -315,12 +311,11 @@ def sweep(
         ) as runner,
     ):
         context = runner.context
-        with distributed.propagate_errors():
-            victims = [member for member in context.members if not context.is_white_box(member.spec.label)]
-            has_example = not (only_kl or varies_epsilon)
-            if has_example and not victims:
-                raise InputError("A sweep needs a zoo with a model that is not the surrogate.")
-            figure = create_example_figure(runner, example, victim, layer) if has_example else None
+        victims = [member for member in context.plan.members if not context.is_white_box(member.spec.label)]
+        has_example = not (only_kl or varies_epsilon)
+        if has_example and not victims:
+            raise InputError("A sweep needs a zoo with a model that is not the surrogate.")
+        figure = create_example_figure(runner, example, victim, layer) if has_example else None
         runner.start_run(attack for parameter in parameters for attack in parameter.create_attacks(1, 0))
         gradient_count = sum(map(runner.count_pending_gradients, attacks))
         size = f"{format_count(len(attacks), 'attack')} on {format_count(len(context.images), 'image')}"
@@ -328,7 +323,7 @@ def sweep(
         with runner.plan_phase("Sweeping", attacks, gradient_count) as phase:
             for attack in attacks:
                 job = AttackJob(attack, get_attack_key(attack), context.indices)
-                runner.score_candidates(phase, [job], context.members, figure.image_id if figure else None)
+                runner.score_candidates(phase, [job], context.plan.members, figure.image_id if figure else None)
         if varies_epsilon:
             return finish_run(context, lambda: _write_epsilon_files(runner, parameters, steps, seeds))
         if figure:

@@ -2,109 +2,127 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
-from dpo_lightning.core.attack import Attack
-from dpo_lightning.core.goal import Goal
-from dpo_lightning.core.pixels import to_unit_range
-from dpo_lightning.core.pool import ImagePool
-from dpo_lightning.data.dataset import ImageSet, map_in_threads
-from dpo_lightning.engine.background import prefetch
-from dpo_lightning.engine.surrogate import PreparedSurrogate
+from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
+from dpo_lightning.core.pool import ImagePool, MemoryPool
+from dpo_lightning.core.protocol import BaseAttack
+from dpo_lightning.data.dataset import ImageSet
 
 BUFFER_BYTES = 192 << 20
 """Limit of each in-memory image buffer: 1,337 images of 224 pixels."""
 
 
-def get_buffer_capacity(images: ImageSet) -> int:
-    """Return how many of `images` fit in `BUFFER_BYTES`."""
-    return max(1, BUFFER_BYTES // (3 * math.prod(images.shape)))
+def get_buffer_capacity(shape: Sequence[int]) -> int:
+    """Return how many images of this height and width fit in `BUFFER_BYTES`."""
+    return max(1, BUFFER_BYTES // (3 * math.prod(shape)))
 
 
-def get_probe_images(images: ImageSet) -> Tensor:
+def get_probe_images(pool: ImagePool) -> Tensor:
     """Return up to two images in [0, 1] for probing models, independent of the order of the data."""
-    return to_unit_range(torch.stack([images.get_image(image_id) for image_id in images.sorted_ids[:2]]))
+    return to_unit_range(torch.stack([pool.get_image(image_id) for image_id in pool.sorted_ids[:2]]))
 
 
 @dataclass(frozen=True)
 class ImageBatch:
-    """Clean uint8 `pixels` (B, 3, H, W) with the data's labels and targets, each (B,) or None."""
+    """The input of `predict_step`, on the CPU.
+
+    Attributes:
+        ids: The ID of each image.
+        pixels: The clean images: uint8, (B, 3, H, W).
+        labels: Their classes, (B,), if they have any.
+        targets: Their target classes, (B,), if they have any.
+        pool: The images that a component may mix in: the data set, or else this batch.
+        attack: In a command, the attack to run. A search gives each image its own parameters.
+        keys: In a command, the key under which each image's record is stored.
+    """
 
     ids: list[str]
     pixels: Tensor
     labels: Tensor | None
     targets: Tensor | None
-    pool: ImagePool | None
+    pool: ImagePool
+    attack: BaseAttack | None = None
+    keys: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class AttackBatch:
-    """Clean uint8 `pixels` (B, 3, H, W) with every other input of their attack."""
+class Prediction(NamedTuple):
+    """The output of `predict_step`, on the CPU. `AttackOutput` describes the last three fields."""
 
     ids: list[str]
-    pixels: Tensor
-    pool: ImagePool | None
-    attack: Attack
-    goal: Goal
-    surrogate: PreparedSurrogate
-    on_step: Callable[[int], None] | None = None
-    keys: Sequence[str] = ()
-    """The key under which to store each image's record."""
+    images: Tensor
+    gradients: Tensor
+    bad_steps: Tensor
 
 
-class ImageReader:
-    """Decodes images in threads, and caches the first `BUFFER_BYTES` of them.
+def convert_batch(batch: Any) -> ImageBatch:
+    """Convert a loader's images, (images, labels) or (images, labels, targets). An image's ID is then its hash."""
+    if isinstance(batch, ImageBatch):
+        return batch
+    images, *columns = batch if isinstance(batch, tuple | list) else [batch]
+    pixels = to_uint8(images).cpu()
+    labels, targets = [*(torch.as_tensor(column).cpu().flatten() for column in columns[:2]), None, None][:2]
+    ids = list(map(hash_image, pixels))
+    return ImageBatch(ids, pixels, labels, targets, MemoryPool(ids, pixels))
 
-    A run makes several sequential passes over its images, on which a smaller LRU cache would never hit.
+
+def _join_values(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], Tensor):
+        return torch.cat(list(values))
+    return list(chain.from_iterable(values)) if isinstance(values[0], list) else values[0]
+
+
+def join_batches(pairs: Sequence[tuple[ImageBatch, Prediction]]) -> tuple[ImageBatch, Prediction]:
+    """Concatenate several batches, and their predictions."""
+    batches = zip(*(vars(batch).values() for batch, _ in pairs), strict=True)
+    predictions = zip(*(prediction for _, prediction in pairs), strict=True)
+    return ImageBatch(*map(_join_values, batches)), Prediction(*map(_join_values, predictions))
+
+
+def read_batch(images: ImageSet, indices: Sequence[int]) -> ImageBatch:
+    """Return the images at `indices`, with the data's labels and targets."""
+    labels, targets = (
+        None if column is None else torch.tensor([column[index] for index in indices])
+        for column in (images.labels, images.targets)
+    )
+    return ImageBatch([images.ids[index] for index in indices], images.get_images(indices), labels, targets, images)
+
+
+def should_overlap_io(device: torch.device) -> bool:
+    """Return whether I/O runs concurrently with the models.
+
+    On a CPU it does not: the model's threads occupy every core, and preempting one stalls all of them.
     """
-
-    def __init__(self, images: ImageSet) -> None:
-        self._images = images
-        self._capacity = get_buffer_capacity(images)
-        self._cache: dict[int, Tensor] = {}
-        self.sorted_ids = images.sorted_ids
-
-    def get_image(self, image_id: str) -> Tensor:
-        """Return an image by its ID, as an `ImagePool` does."""
-        return self.read_image(self._images.indices[image_id])
-
-    def read_image(self, index: int) -> Tensor:
-        """Return an image as uint8 (3, H, W)."""
-        pixels = self._cache.get(index)
-        if pixels is None:
-            pixels = self._images.get_image(self._images.ids[index])
-            if len(self._cache) < self._capacity:
-                self._cache[index] = pixels
-        return pixels
-
-    def read_images(self, indices: Sequence[int]) -> Tensor:
-        """Return images as uint8 (B, 3, H, W)."""
-        if all(index in self._cache for index in indices):
-            return torch.stack([self._cache[index] for index in indices])
-        return torch.stack(map_in_threads(self.read_image, indices))
+    return device.type != "cpu"
 
 
-@dataclass
-class _BatchStream(IterableDataset[Any]):
-    """An iterable dataset, for which Lightning injects no distributed sampler and accepts an empty rank."""
+def prefetch[Item, Result](
+    load: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Result]:
+    """Yield `load(item)` in order. On an accelerator, a thread loads the next item while the caller uses this one."""
+    if not should_overlap_io(device):
+        yield from map(load, items)
+        return
+    with ThreadPoolExecutor(1, "prefetch") as executor:
+        futures: Iterable[Any] = chain((executor.submit(load, item) for item in items), [None])
+        yield from (future.result() for future, _ in pairwise(futures))
 
-    load_batch: Callable[[Any], AttackBatch]
-    plans: Iterable[Any]
-    overlap: bool
 
-    def __iter__(self) -> Iterator[AttackBatch]:
-        return prefetch(self.load_batch, self.plans, self.overlap)
+class BatchLoader[Plan]:
+    """Yields `load_batch(plan)` for each of this rank's `plans`. Lightning adds no sampler to it."""
 
+    def __init__(self, load_batch: Callable[[Plan], ImageBatch], plans: Iterable[Plan], device: torch.device) -> None:
+        self._load_batch, self._plans, self._device = load_batch, list(plans), device
 
-def create_loader[Plan](
-    load_batch: Callable[[Plan], AttackBatch], plans: Iterable[Plan], overlap: bool
-) -> DataLoader[Any]:
-    """Create a loader with a batch for each of this rank's `plans`. With `overlap`, a thread decodes the next batch."""
-    # Without a generator, each iteration would advance the global one.
-    stream = _BatchStream(load_batch, plans, overlap)
-    return DataLoader(stream, batch_size=None, generator=torch.Generator())
+    def __iter__(self) -> Iterator[ImageBatch]:
+        return prefetch(self._load_batch, self._plans, self._device)
+
+    def __len__(self) -> int:
+        # At 0, Lightning would skip this rank's hooks, and the other ranks would wait for its collectives.
+        return max(1, len(self._plans))

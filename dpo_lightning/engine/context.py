@@ -1,11 +1,12 @@
-"""The setup that every command shares: lock a run directory, load the zoo, and validate the labels."""
+"""An open run: its locked directory, its journal, and a zoo that has scored the clean images."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import batched
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,91 +14,74 @@ from torch import Tensor
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.data.dataset import ImageSet, map_in_threads
 from dpo_lightning.data.image_io import write_png
-from dpo_lightning.data.labels import is_near_chance, validate_accuracy
-from dpo_lightning.engine.background import prefetch, should_overlap_io
-from dpo_lightning.engine.batches import ImageReader, get_buffer_capacity, get_probe_images
+from dpo_lightning.engine.batches import get_buffer_capacity, get_probe_images, prefetch
 from dpo_lightning.engine.distributed import DistributedContext
-from dpo_lightning.engine.loggers import validate_log_directories
-from dpo_lightning.engine.model_cache import CachedModel, ModelCache
-from dpo_lightning.engine.scorer import ZooScorer
-from dpo_lightning.exceptions import InputError
+from dpo_lightning.engine.label_space import ZooPlan, check_clean_accuracy
+from dpo_lightning.engine.loggers import log_settings, validate_log_directories
+from dpo_lightning.engine.model_cache import ModelCache
+from dpo_lightning.engine.run_cache import CachedSurrogate
+from dpo_lightning.engine.victims import Victims
 from dpo_lightning.files import write_yaml
-from dpo_lightning.models.defences import Defence
 from dpo_lightning.models.fingerprint import is_same_model
-from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.zoo import ZooMember
 from dpo_lightning.runs.directory import RunDirectory, get_image_path, read_saved_image
 from dpo_lightning.runs.journal import Journal
-from dpo_lightning.runs.schema import GoalRecord, LabelSpace, Manifest
+from dpo_lightning.runs.schema import GoalRecord, Manifest
 from dpo_lightning.runs.store import ResultStore
 from dpo_lightning.runs.summary import Scores, collect_scores
 
-LABEL_CHECK_BATCH_SIZE = 160
+LABEL_CHECK_BATCH_SIZE = 640
+RANDOMNESS_NOTES = {
+    "seeded": "is randomized. It is seeded for each image, with the same seed for its adversarial image.",
+    "unseeded": "is randomized by a source that cannot be seeded, so a new run would give other predictions.",
+}
 
 
-@dataclass(frozen=True)
-class RunSpec:
-    """The inputs of `open_run`.
+class RunInputs(NamedTuple):
+    """What a command has loaded before it opens its directory.
 
     Attributes:
-        path: The run directory.
-        manifest: The run to create or resume. None opens an existing run without comparing its identity.
         images: The clean images.
-        class_count: The number of outputs that every member must have.
-        members: The zoo models to load.
-        seed: Seed of the random defence.
+        plan: The zoo, and its classes.
+        models: Loads the zoo's models once.
+        seed: Seed of the random defences.
         create_goal: Returns the goal of all images, given the clean predictions that stand in for missing labels.
         strict_labels: Whether a clean accuracy that indicates wrong labels is an error. Otherwise it is a note.
         surrogates: The metadata of each surrogate, which makes a model white-box.
-        predict_classes: The surrogate's classification of uint8 images, if the command has a surrogate.
-        notes: Notes for the summary.
-        overwrite: Whether to replace an earlier run in `path`.
-        label_space: How the members' classes relate to the surrogate's.
-        proxies: Models with the surrogate's classes, which are scored against `RunContext.surrogate_goal`.
-        reader: A reader of `images` that other runs share.
-        surrogate_predictions: The results of `predict_classes` by digest, which other runs share. It is extended.
+        surrogate: The loaded surrogate, if the command attacks.
     """
 
-    path: str | Path
-    manifest: Manifest | None
     images: ImageSet
-    class_count: int
-    members: Sequence[ZooMember]
+    plan: ZooPlan
+    models: ModelCache
     seed: int
-    create_goal: Callable[[Tensor | None], Goal]
+    create_goal: Callable[[Any], Goal]
     strict_labels: bool
-    surrogates: Sequence[Mapping[str, Any]] = ()
-    predict_classes: Callable[[Tensor], Tensor] | None = None
-    notes: Sequence[str] = ()
-    overwrite: bool = False
-    label_space: LabelSpace = "shared"
-    proxies: Sequence[ZooMember] = ()
-    reader: ImageReader | None = None
-    surrogate_predictions: dict[str, int] = field(default_factory=dict)
+    surrogates: Sequence[Mapping[str, Any]]
+    surrogate: CachedSurrogate | None = None
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """A locked run whose zoo models are loaded and have scored the clean images.
+    """A locked run whose zoo has scored the clean images. `open_run` creates it.
 
-    `goal` is in the victims' classes, and `surrogate_goal` in the surrogate's. They differ if `label_space` is
+    `goal` is in the victims' classes, and `surrogate_goal` in the surrogate's. They differ if the label space is
     `separate`: the attack then moves each image away from the surrogate's clean prediction.
     """
 
     distributed: DistributedContext
     directory: RunDirectory
-    store: ResultStore
+    victims: Victims
     images: ImageSet
-    reader: ImageReader
-    goal: Goal
-    class_count: int
-    members: Sequence[ZooMember]
+    plan: ZooPlan
     surrogates: Sequence[Mapping[str, Any]]
-    scorer: ZooScorer
-    notes: tuple[str, ...]
-    label_space: LabelSpace
+    goal: Goal
     surrogate_goal: Goal
-    proxies: Sequence[ZooMember]
+
+    @property
+    def store(self) -> ResultStore:
+        """The run's results."""
+        return self.victims.store
 
     @property
     def indices(self) -> range:
@@ -108,221 +92,168 @@ class RunContext:
         """Return whether a model is the same network as a surrogate."""
         return any(is_same_model(self.store.get_model_metadata(label), item) for item in self.surrogates)
 
-    def select_images(self, indices: Sequence[int]) -> "RunContext":
+    def select_images(self, indices: Sequence[int]) -> Self:
         """Return the context of the images at `indices`, with the same store and models."""
-        images, goal = self.images.select_images(indices), self.goal[torch.tensor(indices)]
-        scorer = replace(self.scorer, images=images, goal=goal)
-        goals: dict[str, Any] = {"goal": goal, "surrogate_goal": self.surrogate_goal[torch.tensor(indices)]}
-        return replace(self, images=images, reader=ImageReader(images), scorer=scorer, **goals)
+        images, rows = self.images.select_images(indices), torch.tensor(indices)
+        return replace(self, images=images, goal=self.goal[rows], surrogate_goal=self.surrogate_goal[rows])
 
-    def select_proxies(self) -> "RunContext":
-        """Return the context whose members are the proxies, and whose goal is the surrogate's."""
-        scorer = replace(self.scorer, goal=self.surrogate_goal)
-        return replace(self, members=self.proxies, goal=self.surrogate_goal, scorer=scorer)
-
-    def get_scores(
-        self, attack_key: str, indices: Sequence[int], model_keys: Sequence[tuple[str, str]]
-    ) -> list[Scores]:
+    def get_scores(self, attack_key: str, indices: Sequence[int], keys: Sequence[tuple[str, str]]) -> list[Scores]:
         """Return the stored scores of the models with these (split, label) keys."""
-        return collect_scores(self.store, self.images, self.goal, self.surrogates, attack_key, indices, model_keys)
+        return collect_scores(self.store, self.images, self.goal, self.surrogates, attack_key, indices, keys)
 
     def resolve_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Return `config` with `data.size` set to the size of the loaded images."""
         return {**config, "data": {**config["data"], "size": self.images.size}}
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        """Write `config.yaml` and the goal, which ends validation: later errors keep the directory. Collective."""
-        targets = None if self.goal.targets is None else self.goal.targets.tolist()
-
-        def write_files() -> None:
+    def start_run(self, command: str, config: Mapping[str, Any]) -> None:
+        """Store the config and the goal, which ends validation: later errors keep the directory. Collective."""
+        if self.distributed.trainer.is_global_zero:
+            config, targets = self.resolve_config(config), self.goal.targets
             with self.directory.preserve_edits():
-                write_yaml(self.directory.config_file, self.resolve_config(config))
-            self.store.add_goal(GoalRecord(self.images.ids, self.goal.labels.tolist(), targets))
-
-        self.distributed.run_on_rank_zero(write_files)
-        self.distributed.synchronize_store(self.store)
+                write_yaml(self.directory.config_file, config)
+            goal = GoalRecord(self.images.ids, self.goal.labels.tolist(), None if targets is None else targets.tolist())
+            self.store.add_goal(goal)
+            self.directory.discard_backup()
+            log_settings(self.distributed.trainer, command, self.directory.path, config)
+        self.register_members()
 
     def register_members(self) -> None:
-        """Add `members` to the models that the results list. Collective."""
-        if self.distributed.global_rank == 0:
-            self.store.add_members({member.key: member.spec.get_config() for member in self.members})
+        """Add the zoo's members to the models that the results list. Collective."""
+        if self.distributed.trainer.is_global_zero:
+            self.store.add_members({member.key: member.spec.get_config() for member in self.plan.members})
         self.distributed.synchronize_store(self.store)
 
-    def write_clean_images(self) -> None:
-        """Write the clean images that are missing. Collective."""
+    def write_clean_images(self, indices: Sequence[int]) -> None:
+        """Write the clean images at `indices` that are missing."""
 
-        def write_if_missing(index: int) -> None:
-            if not (path := get_image_path(self.directory.clean, self.images.ids[index])).exists():
-                write_png(path, self.reader.read_image(index))
+        def write_if_missing(image_id: str) -> None:
+            if not (path := get_image_path(self.directory.clean, image_id)).exists():
+                write_png(path, self.images.get_image(image_id))
 
-        with self.distributed.propagate_errors():
-            map_in_threads(write_if_missing, self.distributed.get_shard(self.indices))
+        map_in_threads(write_if_missing, [self.images.ids[index] for index in indices])
+
+    def read_saved_images(self, attack_key: str, directory: Path, indices: Sequence[int]) -> Tensor:
+        """Read the adversarial images at `indices` from `directory`, and verify their digests."""
+
+        def read_image(image_id: str) -> Tensor:
+            return read_saved_image(directory, image_id, self.store.get_attacks(attack_key, [image_id])[0].digest)
+
+        return torch.stack(map_in_threads(read_image, [self.images.ids[index] for index in indices]))
 
     def score_saved_images(
-        self, attack_key: str, indices: Sequence[int], members: Sequence[ZooMember], directory: Path
+        self, attack_key: str, directory: Path, indices: Sequence[int], members: Sequence[ZooMember]
     ) -> None:
-        """Score this rank's `indices` from the adversarial images in `directory`, verifying their digests."""
-        records = self.store.get_attacks(attack_key, [self.images.ids[index] for index in indices])
-        digests = {index: record.digest for index, record in zip(indices, records, strict=True)}
-        self.scorer.score_images(
-            get_unique_specs(members),
-            digests,
-            lambda index: read_saved_image(directory, self.images.ids[index], digests[index]),
-        )
-
-
-def get_unique_specs(members: Sequence[ZooMember]) -> list[ModelSpec]:
-    """Return the specs of `members`, with a model that is in several splits listed once."""
-    return list({member.spec.label: member.spec for member in members}.values())
+        """Score the adversarial images at `indices` from their files in `directory`. Collective."""
+        shard = self.distributed.get_shard(indices)
+        records = self.store.get_attacks(attack_key, [self.images.ids[index] for index in shard])
+        digests = {index: record.digest for index, record in zip(shard, records, strict=True)}
+        read_images = partial(self.read_saved_images, attack_key, directory)
+        self.victims.score_images([spec for _, spec in members], self.images, self.goal, digests, read_images)
+        self.distributed.synchronize_store(self.store)
 
 
 def _predict_clean_classes(
-    distributed: DistributedContext,
-    store: ResultStore,
-    images: ImageSet,
-    reader: ImageReader,
-    predict_classes: Callable[[Tensor], Tensor],
-    cached: dict[str, int],
+    distributed: DistributedContext, store: ResultStore, images: ImageSet, surrogate: CachedSurrogate
 ) -> Tensor:
     """Return the surrogate's prediction for every clean image. It is stored, so a resumed run has the same labels."""
-    shard = distributed.get_shard(range(len(images)))
-    pending = [index for index in shard if store.get_surrogate_prediction(images.ids[index]) is None]
-    known = {images.ids[index]: cached[images.digests[index]] for index in pending if images.digests[index] in cached}
-    pending = [index for index in pending if images.ids[index] not in known]
-    batches = list(batched(pending, min(LABEL_CHECK_BATCH_SIZE, get_buffer_capacity(images))))
-    loaded = prefetch(reader.read_images, batches, should_overlap_io(distributed.device))
-    bar = distributed.progress.create_bar("Checking the labels", len(pending), "images", transient=True)
-    with distributed.propagate_errors(), bar:
-        store.add_surrogate_predictions(known)
-        for indices, pixels in zip(batches, loaded, strict=True):
-            predictions = zip(indices, predict_classes(pixels).tolist(), strict=True)
-            store.add_surrogate_predictions({images.ids[index]: prediction for index, prediction in predictions})
+    shard, known = distributed.get_shard(range(len(images))), surrogate.predictions
+    unstored = [index for index in shard if store.get_surrogate_prediction(images.ids[index]) is None]
+    pending = [index for index in unstored if images.digests[index] not in known]
+    batches = list(batched(pending, min(LABEL_CHECK_BATCH_SIZE, get_buffer_capacity(images.shape))))
+    with distributed.progress.create_bar("Checking the labels", len(pending), "images", transient=True) as bar:
+        for indices, pixels in zip(batches, prefetch(images.get_images, batches, distributed.device), strict=True):
+            classes = surrogate.surrogate.predict_classes(pixels).tolist()
+            known.update(zip((images.digests[index] for index in indices), classes, strict=True))
             bar.update(len(indices))
+    store.add_surrogate_predictions({images.ids[index]: known[images.digests[index]] for index in unstored})
     distributed.synchronize_store(store)
-    classes = torch.tensor([store.get_surrogate_prediction(image_id) for image_id in images.ids])
-    cached.update(zip(images.digests, classes.tolist(), strict=True))
-    return classes
-
-
-def _check_accuracy(name: str, predictions: Tensor, goal: Goal, class_count: int, strict: bool) -> list[str]:
-    """Raise `InputError` if `strict`, or else return a note, for a clean accuracy that makes any attack succeed."""
-    if strict:
-        validate_accuracy(name, predictions, goal.labels, class_count)
-    elif is_near_chance(predictions, goal.labels, class_count):
-        return [f"{name} is near chance on the clean images, so its success rate is uninformative."]
-    return []
-
-
-def _load_zoo(spec: RunSpec, store: ResultStore, cache: ModelCache) -> dict[str, CachedModel]:
-    models, probe_images = {}, get_probe_images(spec.images)
-    proxy_labels = {proxy.spec.label for proxy in spec.proxies}
-    for model_spec in get_unique_specs([*spec.members, *spec.proxies]):
-        model = models[model_spec.label] = cache.load_model(model_spec, probe_images)
-        if model.metadata["classes"] != spec.class_count and model_spec.label not in proxy_labels:
-            raise InputError(
-                f"{model_spec.label} has {model.metadata['classes']} outputs, but this run has {spec.class_count} "
-                "classes. The victims of a run must share their classes, or be mapped to them by their class_map. "
-                "The default zoos are ImageNet's: set --zoo.validation and --zoo.test, to none if necessary."
-            )
-        code = Defence.parse(model_spec.defence).identify_code(probe_images) if model_spec.defence else {}
-        store.add_model(model_spec.label, {**model.metadata, **code, "defence": model_spec.defence})
-    return models
+    predictions = torch.tensor([store.get_surrogate_prediction(image_id) for image_id in images.ids])
+    known.update(zip(images.digests, predictions.tolist(), strict=True))
+    return predictions
 
 
 def _score_clean_images(
-    distributed: DistributedContext, scorer: ZooScorer, reader: ImageReader, members: Sequence[ZooMember]
-) -> dict[str, Tensor]:
-    """Score the clean images, and return the predictions by model label. Collective."""
-    images, model_specs = scorer.images, get_unique_specs(members)
-    with distributed.propagate_errors():
-        digests = {index: images.digests[index] for index in distributed.get_shard(range(len(images)))}
-        for model_spec in model_specs:
-            scorer.restore_clean_scores(model_spec, list(digests))
-        scorer.score_images(model_specs, digests, reader.read_image)
-    distributed.synchronize_store(scorer.store)
-    records = {item.label: scorer.cache_clean_scores(item) for item in model_specs}
-    return {label: torch.tensor([record.prediction for record in scores]) for label, scores in records.items()}
+    distributed: DistributedContext, victims: Victims, images: ImageSet, goal: Goal | None, members: Sequence[ZooMember]
+) -> list[Tensor]:
+    """Return each member's clean predictions. Runs that share their models share these scores too. Collective."""
+    store, specs, shard = victims.store, [spec for _, spec in members], distributed.get_shard(range(len(images)))
+    columns = [tuple(column.tolist()) for column in (goal.labels, goal.targets) if column is not None] if goal else []
+    keys: list[Hashable] = []
+    for spec in specs:
+        model = victims.models[spec.label]
+        seed = victims.seed if spec.defence or "randomized" in model.metadata else None
+        keys.append((spec.defence, seed, tuple(images.ids), tuple(images.digests), *columns))
+        if records := model.clean_scores.get(keys[-1]):
+            rows = [i for i in shard if not store.has_score(spec.label, images.ids[i], images.digests[i])]
+            ids, digests = [images.ids[i] for i in rows], [images.digests[i] for i in rows]
+            store.add_scores(spec.label, ids, digests, [records[i] for i in rows])
+    victims.score_images(specs, images, goal, {index: images.digests[index] for index in shard}, images.get_images)
+    distributed.synchronize_store(store)
+    for spec, key in zip(specs, keys, strict=True):
+        victims.models[spec.label].clean_scores[key] = store.get_scores(spec.label, images.ids, images.digests)
+    return [victims.get_predictions(spec, images.ids, images.digests) for spec in specs]
 
 
-def _create_randomness_notes(models: Mapping[str, CachedModel]) -> list[str]:
-    explanations = {
-        "seeded": "is randomized. It is seeded for each image, with the same seed for its adversarial image.",
-        "unseeded": "is randomized by a source that cannot be seeded, so a new run would give other predictions.",
-    }
-    kinds = {model.spec.label: model.metadata.get("randomized") for model in models.values()}
-    return [f"{label} {explanations[kind]}" for label, kind in kinds.items() if kind]
+def _validate_labels(
+    distributed: DistributedContext, victims: Victims, inputs: RunInputs
+) -> tuple[Goal, Goal, list[str]]:
+    """Score the clean images, and return the victims' goal, the surrogate's, and notes on them. Collective."""
+    images, plan, strict, notes = inputs.images, inputs.plan, inputs.strict_labels, list[str]()
+    score_clean_images = partial(_score_clean_images, distributed, victims, images)
+    labels = predictions = None
+    if inputs.surrogate:
+        labels = predictions = _predict_clean_classes(distributed, victims.store, images, inputs.surrogate)
+    is_separate = plan.label_space == "separate"
+    if images.labels is None and predictions is not None:
+        labels = score_clean_images(None, [plan.label_source])[0] if is_separate else predictions
+        name = plan.label_source.spec.label if is_separate else "the surrogate"
+        notes.append(
+            f"The images have no labels, so each takes the clean prediction of {name}. "
+            "Clean accuracy then means agreement with that model."
+        )
+    goal = inputs.create_goal(labels)
+    if predictions is not None and not is_separate:
+        notes += check_clean_accuracy("The surrogate", predictions, goal, plan.class_count, strict)
+    if goal.targets is not None and (count := int((goal.targets == goal.labels).sum())):
+        notes.append(
+            f"{count} of {len(images)} images have their own label as the target. They count as failures, "
+            "and are flagged as target_is_label in results.csv."
+        )
+    for (_, spec), clean in zip(plan.members, score_clean_images(goal, plan.members), strict=True):
+        notes += check_clean_accuracy(spec.label, clean, goal, plan.class_count, strict and not spec.defence)
+    surrogate_goal = Goal(predictions) if is_separate and predictions is not None else goal
+    score_clean_images(surrogate_goal, plan.proxies)
+    return goal, surrogate_goal, notes
 
 
 @contextmanager
 def open_run(
-    distributed: DistributedContext, spec: RunSpec, model_cache: ModelCache | None = None
+    distributed: DistributedContext, inputs: RunInputs, path: str | Path, manifest: Manifest | None, overwrite: bool
 ) -> Iterator[RunContext]:
     """Lock a run directory for the block, load the zoo, and validate the labels. Collective.
 
     Args:
         distributed: The launched ranks.
-        spec: The run.
-        model_cache: Zoo models shared with other runs. Unset means a new cache.
+        inputs: The images and the models.
+        path: The run directory.
+        manifest: The run to create or resume. None opens an existing run without comparing its identity.
+        overwrite: Whether to replace an earlier run in `path`.
 
     Raises:
         InputError: If the directory holds another run, or a model or the labels are invalid.
     """
-    directory, images, manifest = RunDirectory(spec.path), spec.images, spec.manifest
-    distributed.run_on_rank_zero(lambda: validate_log_directories(distributed.trainer, directory.path))
+    directory, images, plan = RunDirectory(path), inputs.images, inputs.plan
+
+    def lock_directory() -> Any:
+        validate_log_directories(distributed.trainer, directory.path)
+        return directory.acquire_lock() if manifest is None else directory.create_or_resume(manifest, overwrite)
+
     with directory.release_on_exit():
-        records = distributed.run_on_rank_zero(
-            lambda: (
-                directory.acquire_lock() if manifest is None else directory.create_or_resume(manifest, spec.overwrite)
-            )
-        )
-        store, reader = ResultStore(Journal(directory.journal, records)), spec.reader or ImageReader(images)
-        notes, predictions = [*images.notes, *spec.notes], None
-        if spec.predict_classes is not None:
-            predictions = _predict_clean_classes(
-                distributed, store, images, reader, spec.predict_classes, spec.surrogate_predictions
-            )
-        is_separate = spec.label_space == "separate" and predictions is not None
-        with distributed.propagate_errors():
-            goal = None if is_separate and images.labels is None else spec.create_goal(predictions)
-            if predictions is not None and goal is not None and not is_separate:
-                notes += _check_accuracy("The surrogate", predictions, goal, spec.class_count, spec.strict_labels)
-            models = _load_zoo(spec, store, model_cache or ModelCache(distributed.device))
-        scorer = ZooScorer(images, goal, store, models, distributed.device, spec.seed, distributed.progress)
-        if goal is None:
-            reference = min(spec.members, key=lambda member: member.split != "test")
-            goal = spec.create_goal(_score_clean_images(distributed, scorer, reader, [reference])[reference.spec.label])
-            scorer = replace(scorer, goal=goal)
-            notes.append(
-                f"The images have no labels, so each takes the clean prediction of {reference.spec.label}. "
-                "Clean accuracy then means agreement with that model."
-            )
-        if goal.targets is not None and (count := int((goal.targets == goal.labels).sum())):
-            notes.append(
-                f"{count} of {len(images)} images have their own label as the target. They count as failures, "
-                "and are flagged as target_is_label in results.csv."
-            )
-        surrogate_goal = Goal(predictions) if is_separate and predictions is not None else goal
-        clean_predictions = _score_clean_images(distributed, scorer, reader, spec.members)
-        with distributed.propagate_errors():
-            for model_spec in get_unique_specs(spec.members):
-                label, strict = model_spec.label, spec.strict_labels and not model_spec.defence
-                notes += _check_accuracy(label, clean_predictions[label], goal, spec.class_count, strict)
-        if spec.proxies:
-            _score_clean_images(distributed, replace(scorer, goal=surrogate_goal), reader, spec.proxies)
-        notes += _create_randomness_notes(models)
-        yield RunContext(
-            distributed=distributed,
-            directory=directory,
-            store=store,
-            images=images,
-            reader=reader,
-            goal=goal,
-            class_count=spec.class_count,
-            members=spec.members,
-            surrogates=spec.surrogates,
-            scorer=scorer,
-            notes=tuple(notes),
-            label_space=spec.label_space,
-            surrogate_goal=surrogate_goal,
-            proxies=spec.proxies,
-        )
+        store = ResultStore(Journal(directory.journal, distributed.run_on_rank_zero(lock_directory)))
+        models = plan.load_models(store, inputs.models, get_probe_images(images))
+        victims = Victims(store, models, distributed.device, inputs.seed, distributed.progress, len(images))
+        goal, surrogate_goal, notes = _validate_labels(distributed, victims, inputs)
+        kinds = {model.spec.label: model.metadata.get("randomized") for model in models.values()}
+        notes += [f"{label} {RANDOMNESS_NOTES[kind]}" for label, kind in kinds.items() if kind]
+        plan = replace(plan, notes=[*images.notes, *plan.notes, *notes])
+        yield RunContext(distributed, directory, victims, images, plan, inputs.surrogates, goal, surrogate_goal)

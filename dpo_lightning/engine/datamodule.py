@@ -2,23 +2,23 @@
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import lightning.pytorch as pl
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
 from dpo_lightning.data.class_map import ClassMap
-from dpo_lightning.data.dataset import MAX_DEFAULT_SIZE, ImageSet, infer_image_size, load_dataset, load_image_files
+from dpo_lightning.data.dataset import ImageSet, infer_image_size, load_dataset, load_image_files
 from dpo_lightning.data.holdout import TuningRecord, select_tuning_ids
 from dpo_lightning.data.image_folder import resolve_directory_labels
-from dpo_lightning.data.size import get_shape, parse_size
+from dpo_lightning.data.size import parse_size
 from dpo_lightning.data.sources import list_source
-from dpo_lightning.engine.batches import ImageBatch, get_probe_images
+from dpo_lightning.engine.batches import BatchLoader, read_batch
 from dpo_lightning.exceptions import InputError, format_count, validate_integer
 
 MAX_SIZE = 4096
@@ -34,14 +34,6 @@ def _serialize_calls(read: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
             return read(index)
 
     return read_with_lock
-
-
-def _collate_batch(images: ImageSet, indices: Sequence[int]) -> ImageBatch:
-    labels, targets = (
-        None if column is None else torch.tensor([column[index] for index in indices])
-        for column in (images.labels, images.targets)
-    )
-    return ImageBatch([images.ids[index] for index in indices], images.get_images(indices), labels, targets, images)
 
 
 def _omit_tuning_images(images: ImageSet, record: TuningRecord) -> ImageSet:
@@ -146,19 +138,13 @@ class ImageData(pl.LightningDataModule):
             images.tuning_ids = select_tuning_ids(images.ids, self._holdout)
         return images
 
-    def load_example_images(self) -> Tensor:
-        """Return up to two images in [0, 1], without reading the others or consuming an iterable source."""
-        if isinstance(self.source, IterableDataset):
-            return torch.linspace(0, 1, 6).view(2, 3, 1, 1).repeat(1, 1, *get_shape(self.size or MAX_DEFAULT_SIZE))
-        data = copy.copy(self)
-        data.limit, data.tuned_on, data._holdout = min(2, self.limit or 2), None, 0
-        return get_probe_images(data.load_images())
-
-    def predict_dataloader(self) -> DataLoader[Any]:
-        """Return a loader of `ImageBatch` over all images, for `Trainer.predict`."""
-        images = self.load_images()
-        indices: Any = range(len(images))
-        return DataLoader(indices, batch_size=self.batch_size or 16, collate_fn=partial(_collate_batch, images))
+    def predict_dataloader(self) -> BatchLoader[Any]:
+        """Return a loader of `ImageBatch` over this rank's part of the images, for `Trainer.predict`."""
+        images, trainer = self.load_images(), self.trainer
+        device = trainer.strategy.root_device if trainer else torch.device("cpu")
+        indices = range(trainer.global_rank, len(images), trainer.world_size) if trainer else range(len(images))
+        batches = batched(indices, self.batch_size or (16 if device.type == "cpu" else 64))
+        return BatchLoader(partial(read_batch, images), batches, device)
 
     def get_config(self) -> dict[str, Any]:
         """Return the `data` section of a config."""

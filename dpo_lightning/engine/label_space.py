@@ -1,23 +1,23 @@
-"""The relation between the surrogate's classes and the victims', and what follows from it for the zoo and the loss."""
+"""The relation between the surrogate's classes, the victims' and the labels, and what follows from it for the zoo."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Any
 
-import timm
 from torch import Tensor
 
-from dpo_lightning.core import label_free
-from dpo_lightning.engine.batches import get_probe_images
+from dpo_lightning.core.goal import Goal
+from dpo_lightning.data.labels import is_near_chance, validate_accuracy
 from dpo_lightning.engine.datamodule import ImageData
+from dpo_lightning.engine.model_cache import CachedModel, ModelCache
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.run_cache import RunCache
+from dpo_lightning.engine.surrogate import Surrogate
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.models.defences import Defence
 from dpo_lightning.models.spec import ModelSpec, parse_models
-from dpo_lightning.models.validation import load_model
 from dpo_lightning.models.zoo import Zoo, ZooMember
 from dpo_lightning.runs.schema import LabelSpace
+from dpo_lightning.runs.store import ResultStore
 
 IMAGENET_CLASS_COUNT = 1000
 DEFAULT_GROUPS = {"validation": "compact_validation", "test": "compact_test"}
@@ -41,6 +41,44 @@ class ZooPlan:
     proxies: Sequence[ZooMember] = ()
     notes: Sequence[str] = ()
 
+    @property
+    def specs(self) -> list[ModelSpec]:
+        """The members and the proxies, with a model that is in several splits listed once."""
+        return list({spec.label: spec for _, spec in [*self.members, *self.proxies]}.values())
+
+    @property
+    def label_source(self) -> ZooMember:
+        """The victim whose clean predictions stand in for missing labels, if the surrogate has other classes."""
+        return min(self.members, key=lambda member: member.split != "test")
+
+    def load_models(self, store: ResultStore, cache: ModelCache, probe_images: Tensor) -> dict[str, CachedModel]:
+        """Return the models of `specs` by label, and add their metadata to `store`.
+
+        Raises:
+            InputError: If a model is invalid, has other classes, or is not the one that `store` has under its label.
+        """
+        models, proxy_labels = {}, {proxy.spec.label for proxy in self.proxies}
+        for spec in self.specs:
+            model = models[spec.label] = cache.load_model(spec, probe_images)
+            if model.metadata["classes"] != self.class_count and spec.label not in proxy_labels:
+                raise InputError(
+                    f"{spec.label} has {model.metadata['classes']} outputs, but this run has {self.class_count} "
+                    "classes. The victims of a run must share their classes, or be mapped to them by their class_map. "
+                    "The default zoos are ImageNet's: set --zoo.validation and --zoo.test, to none if necessary."
+                )
+            code = Defence.parse(spec.defence).identify_code(probe_images) if spec.defence else {}
+            store.add_model(spec.label, {**model.metadata, **code, "defence": spec.defence})
+        return models
+
+
+def check_clean_accuracy(name: str, predictions: Tensor, goal: Goal, class_count: int, strict: bool) -> list[str]:
+    """Raise `InputError` if `strict`, or else return a note, for a clean accuracy that makes any attack succeed."""
+    if strict:
+        validate_accuracy(name, predictions, goal.labels, class_count)
+    elif is_near_chance(predictions, goal.labels, class_count):
+        return [f"{name} is near chance on the clean images, so its success rate is uninformative."]
+    return []
+
 
 def _list_default_splits(zoo: Zoo) -> list[str]:
     """Return the splits that hold their default group. A stored config lists its members, so they are compared."""
@@ -58,41 +96,6 @@ def select_victims(zoo: Zoo, class_count: int) -> list[ZooMember]:
     has_other_classes = class_count != IMAGENET_CLASS_COUNT and find_reference_victim(zoo) is not None
     omitted_splits = _list_default_splits(zoo) if has_other_classes else []
     return [member for member in zoo.members if member.split not in omitted_splits]
-
-
-def _count_classes(spec: ModelSpec, get_examples: Callable[[], Tensor]) -> int:
-    if count := len(spec.class_map or ()) or spec.classes:
-        return count
-    if spec.library == "timm" and not spec.checkpoint and (config := timm.get_pretrained_cfg(str(spec.model))):
-        return config.num_classes
-    return int(load_model(spec, get_examples()).metadata["classes"])
-
-
-def select_default_loss(
-    model: TransferAttack, data: ImageData, zoo: Zoo, run_cache: RunCache | None = None
-) -> TransferAttack:
-    """Return `model`, or a copy with the label-free loss if no loss was chosen and the victims have other classes.
-
-    With `run_cache`, the classes are counted on the models that the run will use, so that none is loaded twice.
-    """
-    loss, victim = label_free.DEFAULT_LABEL_FREE_LOSS, find_reference_victim(zoo)
-    if not model.has_default_loss or model.attack.loss == loss or model.target is not None:
-        return model
-    if not model.is_separate:
-        if victim is None or model.specs[0].class_map:
-            return model
-        if run_cache is None:
-            get_examples = cache(data.load_example_images)
-            surrogate_count, victim_count = (_count_classes(spec, get_examples) for spec in (model.specs[0], victim))
-        else:
-            images = run_cache.load_images(data).images
-            surrogate_count = run_cache.load_surrogate(model, images).surrogate.class_count
-            victim_count = run_cache.models.load_model(victim, get_probe_images(images)).metadata["classes"]
-        if surrogate_count == victim_count:
-            return model
-    model = copy.copy(model)
-    model.attack = replace(model.attack, loss=loss)
-    return model
 
 
 def _determine_label_space(model: TransferAttack, surrogate_count: int, victim: str, victim_count: int) -> LabelSpace:
@@ -120,42 +123,59 @@ def _determine_label_space(model: TransferAttack, surrogate_count: int, victim: 
     return "separate"
 
 
+def _validate_class_names(data: Any, owner: str, class_count: int) -> None:
+    if isinstance(data, ImageData) and data.classes.count not in (None, class_count):
+        raise InputError(
+            f"The labels name {data.classes.count} classes, but the {owner} has {class_count} outputs. "
+            "Set --data.classes to the victim's classes, in its order."
+        )
+
+
 def plan_zoo(
     model: TransferAttack,
+    surrogate: Surrogate,
     zoo: Zoo,
-    surrogate_count: int,
-    output_count: int,
-    count_classes: Callable[[ModelSpec], int],
-    is_search: bool,
+    cache: ModelCache,
+    probe_images: Tensor,
+    data: Any,
+    is_search: bool = False,
 ) -> ZooPlan:
     """Determine the run's classes, and separate the models that have the surrogate's or ImageNet's instead.
 
     Args:
-        model: The surrogate and the attack.
+        model: The surrogate's options and the attack.
+        surrogate: The loaded surrogate.
         zoo: The models that the user gave, or the defaults.
-        surrogate_count: The number of the surrogate's classes.
-        output_count: The same before any class map.
-        count_classes: Loads a victim, and returns its number of classes.
+        cache: Loads a victim, to count its classes.
+        probe_images: A few images in [0, 1].
+        data: The clean images. The class names of an `ImageData` must fit the run's classes.
         is_search: Whether the command tunes on the validation split.
 
     Raises:
         InputError: If the difference between the classes looks like a mistake, or prevents a targeted attack.
     """
-    class_map, victim = model.specs[0].class_map, find_reference_victim(zoo)
+
+    def count_classes(spec: ModelSpec) -> int:
+        return int(cache.load_model(spec, probe_images).metadata["classes"])
+
+    class_map, victim, surrogate_count = model.specs[0].class_map, find_reference_victim(zoo), surrogate.class_count
     if victim is None and not (model.is_separate and zoo.members):
+        _validate_class_names(data, "surrogate", surrogate_count)
         return ZooPlan("mapped" if class_map else "shared", surrogate_count, zoo.members)
     name, class_count = (victim.label, count_classes(victim)) if victim else ("the zoo", IMAGENET_CLASS_COUNT)
     label_space = _determine_label_space(model, surrogate_count, name, class_count)
+    _validate_class_names(data, "victim" if label_space == "separate" else "surrogate", class_count)
+    output_count = surrogate.metadata[0].get("outputs", surrogate_count)
     has_imagenet_classes = victim is None or (class_count == IMAGENET_CLASS_COUNT and not model.is_separate)
     default_splits = [] if has_imagenet_classes else _list_default_splits(zoo)
     members, proxies, omitted = [], [], []
     for member in zoo.members:
         split, spec = member
         count = IMAGENET_CLASS_COUNT if split in default_splits else count_classes(spec)
-        is_public = split == "validation" and count == output_count and label_space != "shared"
-        if split not in default_splits and (count == class_count or not is_public):
+        has_surrogate_classes = split == "validation" and count == output_count and label_space != "shared"
+        if split not in default_splits and (count == class_count or not has_surrogate_classes):
             members.append(member)
-        elif is_search and is_public and spec in zoo.specs["validation"]:
+        elif is_search and has_surrogate_classes and spec in zoo.specs["validation"]:
             proxies.append(ZooMember(split, replace(spec, class_map=class_map or spec.class_map)))
         elif spec in zoo.specs[split]:
             omitted.append(spec.label)

@@ -1,49 +1,20 @@
-"""Sends a finished run to the trainer's Lightning loggers."""
+"""Sends a run's settings and results to the trainer's Lightning loggers."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import lightning.pytorch as pl
 from lightning.pytorch.loggers import Logger
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.metric_rows import iterate_metric_rows
 from dpo_lightning.runs.ownership import RESERVED_NAMES
 
 _logged_counts: WeakKeyDictionary[Logger, tuple[int, int]] = WeakKeyDictionary()
-"""The number of runs, and of rows, that each logger has received."""
-
-
-class _LoggerAttacher(pl.Callback):
-    def __init__(self, loggers: list[Logger]) -> None:
-        self._loggers = loggers
-
-    def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        trainer.loggers = self._loggers
-
-
-class _LoggerDetacher(pl.Callback):
-    def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        trainer.loggers = []
-
-
-@contextmanager
-def defer_loggers(trainer: pl.Trainer) -> Iterator[None]:
-    """Within the block, show the loggers only to callbacks, from `on_predict_start` to `on_predict_end`.
-
-    A command runs many prediction loops. Lightning would give each logger empty settings and finalize it in every one.
-    """
-    loggers, callbacks = trainer.loggers, trainer.callbacks  # type: ignore[attr-defined]
-    attacher, detacher = _LoggerAttacher(loggers), _LoggerDetacher()
-    trainer.loggers, trainer.callbacks = [], [attacher, *callbacks, detacher]  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        trainer.loggers, trainer.callbacks = loggers, callbacks  # type: ignore[attr-defined]
+"""The index of each logger's latest run, and the number of rows that it has received."""
 
 
 def validate_log_directories(trainer: pl.Trainer, run_path: Path) -> None:
@@ -64,18 +35,25 @@ def validate_log_directories(trainer: pl.Trainer, run_path: Path) -> None:
                 )
 
 
-def log_run(trainer: pl.Trainer, run: Run) -> None:
-    """Send the settings and the metric rows of `run` to each logger, and finalize it. Call it on rank 0.
+def log_settings(trainer: pl.Trainer, command: str, path: Path, config: Mapping[str, Any]) -> None:
+    """Send a run's settings to each logger. Call it on rank 0, before a loop makes a logger save empty ones.
 
-    A logger may receive several runs. Its steps then continue, and the settings of its second run are under `run_1`,
-    and so on, since some services reject a changed setting.
+    A logger may receive several runs. The settings of its second are under `run_1`, and so on, since some services
+    reject a changed setting.
     """
+    settings = {"command": command, "output": str(path), **config}
     for logger in trainer.loggers:
-        run_index, first_step = _logged_counts.get(logger, (0, 0))
-        rows = list(iterate_metric_rows(run.summary))
-        _logged_counts[logger] = run_index + 1, first_step + len(rows)
-        settings = {"command": run.summary["command"], "output": str(run.path), **run.summary["settings"]}
-        logger.log_hyperparams({f"run_{run_index}": settings} if run_index else settings)
+        run_index, row_count = _logged_counts.get(logger, (-1, 0))
+        _logged_counts[logger] = run_index + 1, row_count
+        logger.log_hyperparams({f"run_{run_index + 1}": settings} if run_index >= 0 else settings)
+
+
+def log_results(trainer: pl.Trainer, summary: Mapping[str, Any]) -> None:
+    """Send the metric rows of the run that `log_settings` began to each logger, and finalize it. Call it on rank 0."""
+    for logger in trainer.loggers:
+        run_index, first_step = _logged_counts[logger]
+        rows = list(iterate_metric_rows(summary))
+        _logged_counts[logger] = run_index, first_step + len(rows)
         for step, row in enumerate(rows, first_step):
             logger.log_metrics({"run": run_index, **row}, step)
         logger.save()

@@ -1,8 +1,11 @@
 """The attack, as a LightningModule."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 import torch
@@ -14,12 +17,12 @@ from dpo_lightning.core.ensemble import EnsembleMode
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.losses import CrossEntropy, Loss
 from dpo_lightning.core.norms import Linf, Norm
-from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.core.refinements import Refinement
 from dpo_lightning.core.transforms import BSR, Identity, Transform
 from dpo_lightning.core.update_rules import Momentum, UpdateRule
 from dpo_lightning.data.labels import Target, create_targets, validate_class_range
-from dpo_lightning.engine.batches import AttackBatch, ImageBatch
+from dpo_lightning.engine.batches import ImageBatch, Prediction, convert_batch, get_probe_images
 from dpo_lightning.engine.direct_call import DirectCall
 from dpo_lightning.engine.surrogate import PlannedWork, Surrogate
 from dpo_lightning.engine.trainer import validate_precision
@@ -27,29 +30,57 @@ from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.spec import parse_models
 from dpo_lightning.runs.config import get_attack_config
 
-DEFAULT_LOSS = CrossEntropy()
-"""Recognized by identity, since an explicit `CrossEntropy()` also holds for victims with other classes."""
+
+@dataclass
+class Session:
+    """The state of one prediction loop.
+
+    Attributes:
+        surrogate: The loaded surrogate.
+        probe_images: A few images in [0, 1], on which models are validated.
+        work: What the surrogate is prepared for.
+        uses_labels: Whether a batch's labels are in the surrogate's classes. Otherwise its predictions replace them.
+        on_step: Receives the number of gradients of each step.
+        predictions: The surrogate's clean predictions so far, by image ID.
+    """
+
+    surrogate: Surrogate
+    probe_images: Tensor
+    work: PlannedWork
+    uses_labels: bool = True
+    on_step: Callable[[int], None] | None = None
+    predictions: dict[str, int] = field(default_factory=dict)
+
+    def predict_classes(self, batch: ImageBatch) -> Tensor:
+        """Return the surrogate's clean predictions, (B,)."""
+        if not self.predictions.keys() >= set(batch.ids):
+            self.predictions |= zip(batch.ids, self.surrogate.predict_classes(batch.pixels).tolist(), strict=True)
+        return torch.tensor([self.predictions[image_id] for image_id in batch.ids])
 
 
-class Prediction(NamedTuple):
-    """The output of `predict_step`, on the CPU. `AttackOutput` describes the last three fields."""
-
-    ids: list[str]
-    images: Tensor
-    gradients: Tensor
-    bad_steps: Tensor
-
-
-def _convert_loader_batch(batch: Any) -> ImageBatch:
-    """Convert images, (images, labels) or (images, labels, targets). An image's ID is its hash."""
-    parts: list[Any] = list(batch) if isinstance(batch, tuple | list) else [batch]
-    labels, targets = [*parts[1:], None, None][:2]
-    pixels = to_uint8(parts[0])
-    return ImageBatch([hash_image(image) for image in pixels], pixels, labels, targets, pool=None)
+def _apply_options(attack: object, options: dict[str, Any]) -> BaseAttack:
+    """Return `attack` with those `options` of `TransferAttack` that differ from their defaults."""
+    if not isinstance(attack, BaseAttack):
+        raise InputError(f"attack must be an instance of a BaseAttack subclass, not {attack!r}.")
+    defaults = {name: item.default for name, item in inspect.signature(TransferAttack).parameters.items()}
+    options["norm"] = Attack(norm=options["norm"], epsilon=0).norm  # It resolves a name such as "l2".
+    attack = attack.with_options(**{name: value for name, value in options.items() if value != defaults[name]})
+    attack.describe()  # It validates epsilon and the constructor's arguments.
+    return attack
 
 
 class TransferAttack(pl.LightningModule):
-    """Crafts adversarial images on a surrogate. The default is MI-FGSM (arXiv:1710.06081) with BSR."""
+    """Crafts adversarial images on a surrogate. The default is MI-FGSM (arXiv:1710.06081) with BSR.
+
+    Call it on a batch, or pass it to `predict` or to any Lightning `Trainer`.
+
+    Examples:
+        ```python
+        attack = dpo.TransferAttack("resnet50.a1_in1k", dpo.BSR(blocks=3), epsilon="8/255")
+        adversarial = attack(images, labels)
+        run = dpo.predict(attack, dpo.ImageData("photos"), dpo.Zoo(test="compact_test"))
+        ```
+    """
 
     def __init__(
         self,
@@ -60,7 +91,7 @@ class TransferAttack(pl.LightningModule):
         copies: int | None = None,
         step_size: float | str | None = None,
         decay: float = 1.0,
-        loss: Loss = DEFAULT_LOSS,
+        loss: Loss = CrossEntropy(),
         target: Target = None,
         precision: Literal["float32", "float16", "bfloat16", "auto"] = "float32",
         seed: int = 0,
@@ -72,6 +103,7 @@ class TransferAttack(pl.LightningModule):
         class_map: Any = None,
         ensemble: EnsembleMode = "mean",
         random_start: bool = False,
+        attack: BaseAttack | None = None,
     ) -> None:
         """Configure the attack.
 
@@ -97,29 +129,21 @@ class TransferAttack(pl.LightningModule):
             class_map: The surrogate's classes for each class of the victims, as in [281..285,207], or separate.
             ensemble: alternate runs one surrogate in each step.
             random_start: Start from uniform noise within the budget, as PGD does.
+            attack: Another algorithm in place of the momentum loop: a BaseAttack. Options that differ from their
+                defaults, such as epsilon, replace its own.
 
         Raises:
             InputError: If an argument is invalid.
         """
         super().__init__()
-        transform = Identity() if transform is None else transform
-        self.attack = Attack(
-            transform,
-            epsilon,
-            steps,
-            copies,
-            step_size,
-            decay,
-            loss,
-            seed,
-            update_rule=update_rule,
-            refinements=refinements,
-            norm=norm,
-            ensemble=ensemble,
-            random_start=random_start,
-        )
+        options: dict[str, Any] = {
+            "transform": Identity() if transform is None else transform, "epsilon": epsilon, "steps": steps,
+            "copies": copies, "step_size": step_size, "decay": decay, "loss": loss, "seed": seed,
+            "update_rule": update_rule, "refinements": refinements or (), "norm": norm, "ensemble": ensemble,
+            "random_start": random_start,
+        }  # fmt: skip
+        self.attack: BaseAttack = Attack(**options) if attack is None else _apply_options(attack, options)
         self.specs = parse_models(surrogate)
-        self.has_default_loss = loss is DEFAULT_LOSS
         self.is_separate = isinstance(class_map, str) and class_map == "separate"
         if class_map is not None and not self.is_separate:
             self.specs = [replace(spec, class_map=class_map) for spec in self.specs]
@@ -135,7 +159,7 @@ class TransferAttack(pl.LightningModule):
             raise InputError(f"compile must be auto, true or false, not {compile!r}.")
         self.target, self.precision = target, precision
         self.compile_option = compile  # `compile` is a method of nn.Module.
-        self._standalone_surrogate: Surrogate | None = None
+        self._session: Session | None = None
         self._direct_call = DirectCall()
 
     def forward(self, images: Tensor, labels: Tensor | None = None, targets: Tensor | None = None) -> Tensor:
@@ -162,17 +186,30 @@ class TransferAttack(pl.LightningModule):
         """
         return self._direct_call(self, images, labels, targets)
 
-    def get_config(self, attack: Attack | None = None) -> dict[str, Any]:
+    def get_config(self, attack: BaseAttack | None = None) -> dict[str, Any]:
         """Return the `model` section of a config, with `attack` in place of `self.attack` if it is set."""
         specs, attack = [spec.get_config() for spec in self.specs], attack or self.attack
         return {
             "surrogate": specs[0] if len(specs) == 1 else specs,
             **get_attack_config(attack),
-            **({"step_size": attack.step_size} if attack.has_relative_step else {}),
+            **({"step_size": attack.step_size} if isinstance(attack, Attack) and attack.has_relative_step else {}),
             "target": self.target,
             "precision": self.precision,
             "compile": self.compile_option,
         } | ({"class_map": "separate"} if self.is_separate else {})
+
+    def get_momentum_attack(self) -> Attack:
+        """Return `attack`, or raise `InputError` if it is not an `Attack`, whose parameters a search can vary."""
+        if not isinstance(self.attack, Attack):
+            raise InputError(
+                f"optimize and sweep vary the momentum loop, which {type(self.attack).__name__} does not use. "
+                "Compare its settings with benchmark."
+            )
+        return self.attack
+
+    def count_gradients(self, attack: BaseAttack | None = None) -> int:
+        """Return the maximum number of gradients for one image, of `attack` or else `self.attack`."""
+        return (attack or self.attack).count_gradients(len(self.specs))
 
     def load_surrogate(self, probe_images: Tensor) -> Surrogate:
         """Load the surrogate onto the device of `probe_images`, a few images in [0, 1]."""
@@ -185,39 +222,43 @@ class TransferAttack(pl.LightningModule):
         return Goal(labels, create_targets(self.target, labels.tolist(), targets, ids, class_count, self.attack.seed))
 
     def setup(self, stage: str) -> None:
-        """Reject a trainer whose precision is not 32."""
+        """Take a command's session, or else discard the previous one, whose weights may be stale."""
         validate_precision(self.trainer)
+        self._session = getattr(self.trainer.datamodule, "session", None)  # type: ignore[attr-defined]
+
+    def start_session(self, batch: ImageBatch) -> Session:
+        """Return the session of this loop. Under a plain `Trainer`, the first `batch` loads the surrogate."""
+        if self._session is None:
+            probe_images = get_probe_images(batch.pool)
+            batch_count = sum(self._trainer.num_predict_batches) if self._trainer else math.inf
+            gradient_count = batch_count * len(batch.ids) * self.count_gradients() if batch_count < math.inf else 0
+            work = PlannedWork([self.attack], int(gradient_count), len(batch.ids))
+            surrogate = self.load_surrogate(probe_images.to(self.device))
+            self._session = Session(surrogate, probe_images, work, uses_labels=not self.is_separate)
+        return self._session
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Leave the batch on the CPU, where the writer reads it. `predict_step` moves the pixels."""
         return batch
 
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> Prediction:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Prediction:
         """Attack a batch.
 
         Args:
-            batch: A command's `AttackBatch`, a batch of `ImageData`, or a loader's images, (images, labels) or
-                (images, labels, targets). Images are (B, 3, H, W), uint8 or floats in [0, 1].
+            batch: A batch of `ImageData`, or a loader's images, (images, labels) or (images, labels, targets).
+                Images are (B, 3, H, W), uint8 or floats in [0, 1].
             batch_idx: Unused.
+            dataloader_idx: Unused.
         """
-        if isinstance(batch, AttackBatch):
-            return self._attack_batch(batch)
-        with retain_freed_memory():
-            batch = batch if isinstance(batch, ImageBatch) else _convert_loader_batch(batch)
-            return self._attack_batch(self._create_attack_batch(batch))
-
-    def _create_attack_batch(self, batch: ImageBatch) -> AttackBatch:
-        """Complete a batch from a plain `Trainer.predict`. The first batch provides the probe images."""
-        surrogate = self._standalone_surrogate
-        if surrogate is None or surrogate.device != self.device:
-            surrogate = self.load_surrogate(to_unit_range(batch.pixels[:2].to(self.device)))
-            self._standalone_surrogate = surrogate
-        labels = surrogate.predict_classes(batch.pixels) if batch.labels is None else batch.labels
-        goal = self.create_goal(batch.ids, labels, batch.targets, surrogate.class_count)
-        prepared = surrogate.prepare(PlannedWork([self.attack], batch_size=len(batch.ids)), self.attack)
-        return AttackBatch(batch.ids, batch.pixels, batch.pool, self.attack, goal, prepared)
-
-    def _attack_batch(self, batch: AttackBatch) -> Prediction:
-        pixels = batch.pixels.to(self.device)
-        output = batch.surrogate.run_attack(batch.attack, pixels, batch.goal, batch.ids, batch.pool, batch.on_step)
+        # The budget holds around a loader's floats, which may lie between the 8-bit levels.
+        images = batch[0] if isinstance(batch, tuple | list) else getattr(batch, "pixels", batch)
+        batch = convert_batch(batch)
+        with nullcontext() if batch.attack else retain_freed_memory():  # A command has set the allocator.
+            session, attack = self.start_session(batch), batch.attack or self.attack
+            labels = (
+                batch.labels if batch.labels is not None and session.uses_labels else session.predict_classes(batch)
+            )
+            goal = self.create_goal(batch.ids, labels, batch.targets, session.surrogate.class_count)
+            surrogate, pixels = session.surrogate.prepare(session.work, attack), images.to(self.device)
+            output = surrogate.run_attack(attack, pixels, goal, batch.ids, batch.pool, session.on_step)
         return Prediction(batch.ids, output.images.cpu(), output.gradients, output.bad_steps)

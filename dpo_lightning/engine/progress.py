@@ -2,6 +2,7 @@
 
 import sys
 
+import lightning.pytorch as pl
 from tqdm import tqdm
 
 BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}, {remaining} left]"
@@ -34,3 +35,8 @@ class Progress:
             maxinterval=60,
             smoothing=0,
         )
+
+
+def create_progress(trainer: pl.Trainer) -> Progress:
+    """Return the progress output of this rank. Only rank 0 shows any."""
+    return Progress(trainer.is_global_zero and getattr(trainer, "show_progress", True))

@@ -1,13 +1,11 @@
 """The result files of a run."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from dpo_lightning.engine.context import RunContext
-from dpo_lightning.engine.loggers import log_run
 from dpo_lightning.files import write_csv, write_json
-from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.schema import FORMAT, DataSummary, Summary
 from dpo_lightning.runs.summary import (
     create_perturbation_notes,
@@ -22,7 +20,7 @@ from dpo_lightning.runs.summary import (
 def create_summary(context: RunContext, command: str, config: Mapping[str, Any], class_names: list[str]) -> Summary:
     """Return the sections of `summary.json` that every command writes."""
     images, distributed = context.images, context.distributed
-    fallback_labels = "victim" if context.label_space == "separate" else "surrogate"
+    fallback_labels = "victim" if context.plan.label_space == "separate" else "surrogate"
     crop = "square" if isinstance(images.size, int) else "rectangle"
     return Summary(
         format=FORMAT,
@@ -32,21 +30,21 @@ def create_summary(context: RunContext, command: str, config: Mapping[str, Any],
         data=DataSummary(
             images=len(images),
             fingerprint=images.fingerprint,
-            classes=context.class_count,
+            classes=context.plan.class_count,
             class_names=class_names or None,
             labels="data" if images.labels is not None else fallback_labels,
             resize=f"centred {crop}, bicubic; then bilinear and antialiased for each model",
         ),
-        label_space=context.label_space,
+        label_space=context.plan.label_space,
         versions=get_versions(),
-        devices={"type": distributed.device.type, "count": distributed.world_size},
+        devices={"type": distributed.device.type, "count": distributed.trainer.world_size},
     )
 
 
 def write_results(context: RunContext, summary: Summary, attack_key: str) -> None:
     """Write `results.csv` and `summary.json` for an attack, on every member that has scored all images."""
     store, ids = context.store, context.images.ids
-    model_keys, notes = [], [*context.notes, *summary.get("notes", [])]
+    model_keys, notes = [], [*context.plan.notes, *summary.get("notes", [])]
     for split, label in store.get_members():
         if all(store.has_scores(attack_key, image_id, [label]) for image_id in ids):
             model_keys.append((split, label))
@@ -67,17 +65,3 @@ def write_results(context: RunContext, summary: Summary, attack_key: str) -> Non
     summary["perturbation"] = summarize_perturbation(records)
     summary["notes"] = list(dict.fromkeys(notes))
     write_json(context.directory.summary_file, summary)
-
-
-def finish_run(context: RunContext, write_files: Callable[[], None]) -> Run:
-    """On rank 0, call `write_files`, delete the candidates and log the run. Return it on every rank. Collective."""
-
-    def write_and_open_run() -> Run:
-        with context.directory.preserve_edits():
-            write_files()
-        context.directory.delete_candidates()
-        run = Run(context.directory.path)
-        log_run(context.distributed.trainer, run)
-        return run
-
-    return context.distributed.run_on_rank_zero(write_and_open_run)

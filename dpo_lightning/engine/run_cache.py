@@ -2,25 +2,18 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from dpo_lightning.core.attack import Attack
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.data.dataset import ImageSet
-from dpo_lightning.engine.batches import ImageReader, get_probe_images
+from dpo_lightning.engine.batches import get_probe_images
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.model_cache import ModelCache
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.engine.surrogate import Surrogate
-
-
-@dataclass(frozen=True)
-class CachedImages:
-    """The `images` of `data`, and the `reader` that holds their decoded pixels."""
-
-    data: ImageData
-    images: ImageSet
-    reader: ImageReader
 
 
 @dataclass(frozen=True)
@@ -32,7 +25,7 @@ class CachedSurrogate:
     predictions: dict[str, int] = field(default_factory=dict)
     _valid_structures: set[Hashable] = field(default_factory=set)
 
-    def validate_components(self, attack: Attack) -> None:
+    def validate_components(self, attack: BaseAttack) -> None:
         """Raise `InputError` if a refinement or a layer name of `attack` does not fit the surrogate."""
         if attack.structure_key not in self._valid_structures:
             self.surrogate.refine_members(attack)
@@ -49,17 +42,17 @@ class RunCache:
     def __init__(self, device: torch.device) -> None:
         self.models = ModelCache(device)
         self._device = device
-        self._images: list[CachedImages] = []
+        self._images: dict[ImageData, ImageSet] = {}
         self._surrogates: list[CachedSurrogate] = []
 
-    def load_images(self, data: ImageData) -> CachedImages:
+    def load_images(self, data: ImageData) -> Any:
+        return SimpleNamespace(images=self.load_data(data))
+
+    def load_data(self, data: ImageData) -> ImageSet:
         """Return the images of `data`, which is recognized by identity."""
-        for entry in self._images:
-            if entry.data is data:
-                return entry
-        images = data.load_images()
-        self._images.append(CachedImages(data, images, ImageReader(images)))
-        return self._images[-1]
+        if data not in self._images:
+            self._images[data] = data.load_images()
+        return self._images[data]
 
     def load_surrogate(self, model: TransferAttack, images: ImageSet) -> CachedSurrogate:
         """Return the surrogate of `model`, without checking that the attack's components fit it."""

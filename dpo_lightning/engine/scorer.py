@@ -1,172 +1,142 @@
-"""Scoring of clean and adversarial images on the zoo models."""
+"""The callback that scores adversarial images on the zoos."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import batched
+from typing import Any
 
+import lightning.pytorch as pl
 import torch
-from torch import Tensor
 
-from dpo_lightning.acceleration import full_float32
-from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.goal import Goal
-from dpo_lightning.core.pixels import to_unit_range
-from dpo_lightning.data.dataset import ImageSet, map_in_threads
-from dpo_lightning.engine.background import prefetch, should_overlap_io
-from dpo_lightning.engine.batches import get_buffer_capacity
-from dpo_lightning.engine.model_cache import CachedModel
-from dpo_lightning.engine.progress import Progress
-from dpo_lightning.exceptions import VictimError, format_error
-from dpo_lightning.models.classifier import Classifier
-from dpo_lightning.models.defences import Defence
-from dpo_lightning.models.seeding import seed_global_generators
-from dpo_lightning.models.spec import ModelSpec
-from dpo_lightning.models.victims import encode_labels
-from dpo_lightning.runs.schema import ScoreRecord
+from dpo_lightning.data.dataset import ImageSet
+from dpo_lightning.engine.batches import ImageBatch, Prediction, convert_batch, get_buffer_capacity, join_batches
+from dpo_lightning.engine.label_space import plan_zoo
+from dpo_lightning.engine.model_cache import ModelCache
+from dpo_lightning.engine.progress import create_progress
+from dpo_lightning.engine.rates import ZooDescription, ZooRates
+from dpo_lightning.engine.victims import ImageBlock, Victims
+from dpo_lightning.exceptions import InputError
+from dpo_lightning.metrics.intervals import Rate
+from dpo_lightning.models.zoo import Zoo
+from dpo_lightning.runs.journal import Journal
+from dpo_lightning.runs.metric_rows import get_rate_metrics
 from dpo_lightning.runs.store import ResultStore
-
-MIN_IMAGES_PER_RECORD = 32
-"""Minimum number of scores in a journal line."""
+from dpo_lightning.runs.summary import get_rate
 
 
-@dataclass(frozen=True)
-class ImageBlock:
-    """Decoded uint8 `pixels` (B, 3, H, W) on the CPU, with each image's index in the run and its digest."""
+class ZooScorer(pl.Callback):
+    """Scores the clean and the adversarial images on a zoo, and sends the rates to the trainer's loggers.
 
-    indices: Sequence[int]
-    digests: Sequence[str]
-    pixels: Tensor
+    The rates cover all ranks, and are those of `predict`. Images are scored in blocks of up to 192 MiB.
 
+    Args:
+        zoo: The models to score on. Unset means the compact zoos.
 
-@dataclass(frozen=True)
-class ZooScorer:
-    """Stores each model's prediction and margin for each image, in full float32.
+    Attributes:
+        summary: After `Trainer.predict`, the `models` and `zoos` of a run's `summary.json`.
 
-    Images are scored in blocks of bounded size. Each block is decoded and copied to the device once for all models.
-    Without a `goal`, each margin is that of the model's own prediction.
+    Example:
+        ```python
+        scorer = dpo.ZooScorer(dpo.Zoo(test="compact_test"))
+        trainer = lightning.Trainer(devices=2, strategy="ddp", callbacks=[scorer])
+        trainer.predict(dpo.TransferAttack("resnet50.a1_in1k"), dpo.ImageData("sample"))
+        print(scorer.rate("test"))
+        ```
     """
 
-    images: ImageSet
-    goal: Goal | None
-    store: ResultStore
-    models: Mapping[str, CachedModel]
-    device: torch.device
-    seed: int
-    progress: Progress
+    def __init__(self, zoo: Zoo | None = None) -> None:
+        self.zoo, self.summary = zoo or Zoo(), dict[str, Any]()
+        self._buffer: list[tuple[ImageBatch, Prediction]] = []
+        self._description: ZooDescription | None = None
+        self._loop_count = 0
 
-    def _is_pending(self, spec: ModelSpec, index: int, digest: str) -> bool:
-        return not self.store.has_score(spec.label, self.images.ids[index], digest)
-
-    def _get_clean_key(self, spec: ModelSpec) -> Hashable:
-        """Return what a model's clean scores depend on. A margin depends on the goal, and a draw on the seed and ID."""
-        is_seeded = spec.defence or "randomized" in self.models[spec.label].metadata
-        columns = [] if self.goal is None else [self.goal.labels, self.goal.targets]
-        goal = tuple(tuple(column.tolist()) for column in columns if column is not None)
-        return spec.defence, self.seed if is_seeded else None, tuple(self.images.ids), tuple(self.images.digests), goal
-
-    def restore_clean_scores(self, spec: ModelSpec, indices: Sequence[int]) -> None:
-        """Store the clean scores at `indices` that an earlier run left in the model's cache."""
-        records = self.models[spec.label].clean_scores.get(self._get_clean_key(spec))
-        if records and (pending := [i for i in indices if self._is_pending(spec, i, self.images.digests[i])]):
-            ids, digests = [self.images.ids[i] for i in pending], [self.images.digests[i] for i in pending]
-            self.store.add_scores(spec.label, ids, digests, [records[i] for i in pending])
-
-    def cache_clean_scores(self, spec: ModelSpec) -> list[ScoreRecord]:
-        """Copy the stored scores of all clean images to the model's cache, and return them."""
-        records = self.store.get_scores(spec.label, self.images.ids, self.images.digests)
-        self.models[spec.label].clean_scores[self._get_clean_key(spec)] = records
-        return records
-
-    def score_images(
-        self, specs: Sequence[ModelSpec], digests: Mapping[int, str], read_image: Callable[[int], Tensor]
-    ) -> None:
-        """Read and score the images that lack a score from any of `specs`.
-
-        Args:
-            specs: The models.
-            digests: The digest of each image to score, by index.
-            read_image: Returns the image at an index as uint8 (3, H, W). It is called from several threads.
-        """
-
-        def read_block(indices: Sequence[int]) -> ImageBlock:
-            pixels = torch.stack(map_in_threads(read_image, indices))
-            return ImageBlock(indices, [digests[index] for index in indices], pixels)
-
-        pending = [i for i, digest in digests.items() if any(self._is_pending(spec, i, digest) for spec in specs)]
-        blocks = batched(pending, get_buffer_capacity(self.images))
-        for block in prefetch(read_block, blocks, should_overlap_io(self.device)):
-            self.score_block(specs, block)
-
-    def score_block(self, specs: Sequence[ModelSpec], block: ImageBlock) -> None:
-        """Score decoded images on each of `specs` that has not scored them.
+    def rate(self, name: str = "test", kind: str = "success") -> Rate:
+        """Return a rate of the latest `Trainer.predict`, with its 95% interval. The arguments are those of `Run.rate`.
 
         Raises:
-            VictimError: If a model fails or returns NaN. The finished scores are stored.
+            InputError: If there is no such rate.
         """
-        with torch.inference_mode(False), torch.no_grad(), full_float32(self.device):
-            device_pixels = block.pixels.to(self.device)
-            for spec in specs:
-                pairs = enumerate(zip(block.indices, block.digests, strict=True))
-                if rows := [row for row, pair in pairs if self._is_pending(spec, *pair)]:
-                    self._score_rows(spec, block, device_pixels, rows)
+        if not self.summary:
+            raise InputError(
+                "This ZooScorer has no results. Pass it in a Trainer's callbacks, and call predict. On several devices "
+                "use strategy='ddp': a spawned or forked rank keeps its results to itself."
+            )
+        return get_rate(self.summary, name, kind)
 
-    def _score_rows(self, spec: ModelSpec, block: ImageBlock, device_pixels: Tensor, pending_rows: list[int]) -> None:
-        model, defence = self.models[spec.label], Defence.parse(spec.defence) if spec.defence else None
-        pixels = block.pixels if model.device.type == "cpu" else device_pixels
-        bar = self.progress.create_bar(f"Scoring {spec.label}", len(pending_rows), "images", transient=True)
-        with bar, model.move_to_device(len(self.images)) as classifier:
-            for rows in map(list, batched(pending_rows, max(MIN_IMAGES_PER_RECORD, model.chunker.size))):
-                indices, records = [block.indices[row] for row in rows], list[ScoreRecord]()
-                ids, digests = [self.images.ids[index] for index in indices], [block.digests[row] for row in rows]
-                try:
-                    inputs = defence(block.pixels[rows], ids, self.seed) if defence else to_unit_range(pixels[rows])
-                    for logits in self._iterate_logits(model, classifier, defence, inputs, ids):
-                        records += self._create_records(logits, indices[len(records) :][: len(logits)])
-                except Exception as error:  # User code can raise any exception.
-                    raise VictimError(
-                        f"{spec.label} failed at the image {ids[len(records)]}: {format_error(error).rstrip('.')}. "
-                        "The finished work is kept, so repeat the command to resume."
-                    ) from error
-                finally:
-                    self.store.add_scores(spec.label, ids[: len(records)], digests[: len(records)], records)
-                bar.update(len(rows))
+    def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Discard the results of an earlier loop."""
+        self.summary, self._buffer, self._description = {}, [], None
+        self._metric, empty = ZooRates().to(pl_module.device), torch.empty(0, dtype=torch.long)
+        self._metric.update(empty, Goal(empty), [])
 
-    def _create_records(self, logits: Tensor, indices: Sequence[int]) -> list[ScoreRecord]:
-        """Return the scores of the images at `indices`. An infinite margin comes from a label or a probability of 0."""
-        if nan_rows := logits.isnan().any(1).nonzero()[:3, 0].tolist():
-            names = ", ".join(self.images.ids[indices[row]] for row in nan_rows)
-            raise ValueError(f"it returns NaN logits for the images {names}. Check its checkpoint, `mean` and `std`")
-        predictions = logits.argmax(1)
-        goal = Goal(predictions) if self.goal is None else self.goal[torch.tensor(indices)]
-        margins = [margin if math.isfinite(margin) else None for margin in goal.compute_margin(logits).tolist()]
-        return list(map(ScoreRecord, predictions.tolist(), margins))
+    def on_predict_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        """Load the zoo before the first attack, whose goal depends on whether the zoo has the surrogate's classes."""
+        if self._description is None:
+            self._load_zoo(trainer, pl_module, convert_batch(batch))
 
-    def _iterate_logits(
-        self, model: CachedModel, classifier: Classifier, defence: Defence | None, inputs: Tensor, ids: Sequence[str]
-    ) -> Iterator[Tensor]:
-        """Yield the logits of consecutive images, on the CPU. A randomized model is seeded for each image."""
+    def on_predict_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        """Buffer a batch, and score the buffer if it is full."""
+        if self._buffer and self._buffer[0][1].images.shape[2:] != outputs.images.shape[2:]:
+            self.on_predict_epoch_end(trainer, pl_module)
+        self._buffer.append((convert_batch(batch), outputs))
+        if self._is_buffer_due():
+            self.on_predict_epoch_end(trainer, pl_module)
 
-        def classify_images(images: Tensor) -> Tensor:
-            return classifier(images.to(model.device)).cpu()
+    def on_predict_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Score the buffered images."""
+        if self._buffer:
+            block, self._buffer = join_batches(self._buffer), []
+            self._score_block(pl_module, *block)
 
-        def count_votes(image: Tensor, image_id: str, defence: Defence) -> Tensor:
-            def classify_draws(draws: range) -> Tensor:
-                logits = classify_images(defence.add_noise(image, image_id, self.seed, draws))
-                if logits.isnan().any():
-                    raise ValueError("it returns NaN logits for a noisy copy")
-                return encode_labels(logits).sum(0)
+    def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Compute the rates over all ranks, and log them."""
+        self._compute_rates(trainer)
 
-            chunker = Chunker(1) if "randomized" in model.metadata else model.chunker
-            return torch.stack(list(chunker.map(classify_draws, defence.vote_count))).sum(0, keepdim=True)
+    def _is_buffer_due(self) -> bool:
+        capacity = get_buffer_capacity(self._buffer[0][0].pixels.shape[2:])
+        return sum(len(batch.ids) for batch, _ in self._buffer) >= capacity
 
-        if not (defence and defence.vote_count) and "randomized" not in model.metadata:
-            yield from model.chunker.map(lambda span: classify_images(inputs[span.start : span.stop]), len(inputs))
-            return
-        for image, image_id in zip(inputs, ids, strict=True):
-            with seed_global_generators(self.seed, image_id, "victim", device=model.device):
-                if defence and defence.vote_count:
-                    logits = encode_labels(count_votes(image, image_id, defence)).log()
-                else:
-                    logits = classify_images(image[None])
-            yield logits
+    def _load_zoo(self, trainer: pl.Trainer, module: Any, batch: ImageBatch) -> None:
+        session, cache, data = (
+            module.start_session(batch),
+            ModelCache(module.device),
+            getattr(trainer, "datamodule", None),
+        )
+        plan = self._plan = plan_zoo(module, session.surrogate, self.zoo, cache, session.probe_images, data)
+        store, progress = ResultStore(Journal(None, {})), create_progress(trainer)
+        models = plan.load_models(store, cache, session.probe_images)
+        image_count = len(batch.pool.sorted_ids)
+        self._victims = Victims(store, models, module.device, module.attack.seed, progress, image_count)
+        session.uses_labels = plan.label_space != "separate"
+        self._description = ZooDescription(
+            models={member.key: store.get_model_metadata(member.spec.label) for member in plan.members},
+            surrogates=session.surrogate.metadata,
+            tuning_models=batch.pool.tuned_on.models if isinstance(batch.pool, ImageSet) else (),
+            class_count=plan.class_count,
+            is_labelled=batch.labels is not None,
+            is_strict=batch.labels is not None and getattr(data, "labels", None) == "check",
+            shares_classes=session.uses_labels,
+        )
+
+    def _score_block(self, module: Any, batch: ImageBatch, prediction: Prediction) -> None:
+        plan, session, specs = self._plan, module.start_session(batch), [member.spec for member in self._plan.members]
+        columns = [session.predict_classes(batch)]
+        for pixels in (batch.pixels, prediction.images):
+            self._victims.score_block(specs, block := ImageBlock.create(batch.ids, pixels))
+            columns += [self._victims.get_predictions(spec, block.ids, block.digests) for spec in specs]
+        labels = batch.labels
+        if labels is None:
+            labels = columns[0 if session.uses_labels else 1 + plan.members.index(plan.label_source)]
+        goal, pool = module.create_goal(batch.ids, labels, batch.targets, plan.class_count), batch.pool
+        keys = [pool.indices[key] if isinstance(pool, ImageSet) else int(key[:15], 16) for key in batch.ids]
+        self._metric.update(torch.tensor(keys), goal, columns)
+
+    def _compute_rates(self, trainer: pl.Trainer) -> None:
+        if description := trainer.strategy.broadcast(self._description):  # Another rank may have had no batch.
+            self._metric.zoo = description
+            self.summary = self._metric.compute()
+            for logger in trainer.loggers:
+                logger.log_metrics(get_rate_metrics(self.summary), self._loop_count)
+            self._loop_count += 1

@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -19,7 +19,6 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch.distributed.rendezvous import rendezvous
 
 from dpo_lightning.engine.cluster import read_layout, validate_device_count
-from dpo_lightning.engine.loggers import defer_loggers
 from dpo_lightning.exceptions import InputError, format_error
 
 COLLECTIVE_TIMEOUT = timedelta(days=30)
@@ -49,56 +48,60 @@ def suppress_lightning_output() -> Iterator[None]:
             logger.setLevel(level)
 
 
-class _LoopInterrupt(BaseException):
-    """Ctrl-C in a prediction loop. On `KeyboardInterrupt`, Lightning kills the other ranks during their writes."""
+@contextmanager
+def handle_signals(handlers: Mapping[signal.Signals, Any]) -> Iterator[None]:
+    """Install `handlers` within the block. Outside the main thread, which alone receives signals, it does nothing."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items() if is_main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
-def _raise_loop_interrupt(*_: Any) -> None:
-    raise _LoopInterrupt
+class _Signal(BaseException):
+    """SIGINT or SIGTERM in a prediction loop. It unwinds the loop, so that the writer finishes its batch."""
 
 
-class _SignalRestorer(pl.Callback):
-    """Reinstalls the signal handlers that were active at construction, which Lightning replaces."""
+def _raise_signal(number: int, _: Any) -> None:
+    raise _Signal(number)
 
-    def __init__(self) -> None:
-        self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
-    def restore_handlers(self) -> None:
-        for number, handler in self._handlers.items():
-            if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(number, handler)
+class _SignalTrap(pl.Callback):
+    """Keeps the caller's signal handling during a loop.
+
+    Lightning would ignore SIGTERM, and on Ctrl-C kill the other ranks during their writes.
+    """
+
+    def __init__(self, stack: ExitStack) -> None:
+        defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        current = {number: signal.getsignal(number) or signal.SIG_DFL for number in defaults}
+        self._handlers = {
+            number: _raise_signal if item == defaults[number] else item for number, item in current.items()
+        }
+        self._stack = stack
+        stack.enter_context(handle_signals(current))
 
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.restore_handlers()
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if is_main_thread and self._handlers[signal.SIGINT] is signal.default_int_handler:
-            signal.signal(signal.SIGINT, _raise_loop_interrupt)
+        self._stack.enter_context(handle_signals(self._handlers))
 
 
 def run_prediction_loop(
-    trainer: pl.Trainer, module: pl.LightningModule, batches: Iterable[Any], *callbacks: pl.Callback
+    trainer: pl.Trainer, module: pl.LightningModule, data: pl.LightningDataModule, *callbacks: pl.Callback
 ) -> None:
-    """Run `trainer.predict` with temporary callbacks, and with the caller's signal handling.
-
-    Lightning's prediction loop ignores SIGTERM, and converts `KeyboardInterrupt` to `SystemExit`.
-    """
-    restorer = _SignalRestorer()
+    """Run `trainer.predict` with `callbacks` added to the user's for this loop."""
     registered: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    registered.insert(0, restorer)
-    registered.extend(callbacks)
     try:
-        with defer_loggers(trainer):
-            trainer.predict(module, batches, return_predictions=False)
-    except _LoopInterrupt:
-        raise KeyboardInterrupt from None
-    except SystemExit as error:
-        if isinstance(error.__context__, KeyboardInterrupt):
-            raise KeyboardInterrupt from None
-        raise
+        with ExitStack() as stack:
+            trainer.callbacks = [_SignalTrap(stack), *callbacks, *registered]  # type: ignore[attr-defined]
+            trainer.predict(module, datamodule=data, return_predictions=False)
+    except _Signal as interrupt:
+        signal.raise_signal(interrupt.args[0])
+    except SystemExit as error:  # Lightning's translation of `KeyboardInterrupt`.
+        raise error.__context__ if isinstance(error.__context__, KeyboardInterrupt) else error from None
     finally:
-        for callback in (restorer, *callbacks):
-            trainer.callbacks.remove(callback)  # type: ignore[attr-defined]
-        restorer.restore_handlers()
+        trainer.callbacks = registered  # type: ignore[attr-defined]
 
 
 def validate_precision(trainer: pl.Trainer) -> None:
@@ -159,7 +162,7 @@ class Trainer(pl.Trainer):
     def __init__(
         self,
         accelerator: str = "auto",
-        devices: int | list[int] | str = "auto",
+        devices: int | list[int] | str | None = None,
         strategy: str = "auto",
         num_nodes: int = 1,
         precision: int | str = "32-true",
@@ -174,7 +177,8 @@ class Trainer(pl.Trainer):
 
         Args:
             accelerator: auto, cpu or cuda.
-            devices: Device count or device indices on each node. On the CPU, the number of processes.
+            devices: Device count or device indices on each node. On the CPU, the number of processes. auto is every
+                GPU, and runs a script once for each. Unset means one, unless a launcher or `strategy` asks for more.
             strategy: auto or ddp.
             num_nodes: Number of machines, unless SLURM or torchrun sets it. They must share the run directory.
             precision: Must stay 32. For a faster surrogate use --model.precision.
@@ -194,6 +198,8 @@ class Trainer(pl.Trainer):
                 f'logger must be a Lightning logger, such as CSVLogger("logs"), or a list, not {logger!r}.'
             )
         layout = read_layout(num_nodes)
+        if devices is None:
+            devices = "auto" if layout.local_world_size or layout.num_nodes > 1 or strategy != "auto" else 1
         options: dict[str, Any] = {
             "accelerator": accelerator,
             "devices": devices,

@@ -67,7 +67,7 @@ def test_optimize_after_interruption_resumes_or_overwrites_without_stale_files(c
 
     arguments = ["optimize", write_config(tmp_path), *SEARCH]
     with monkeypatch.context() as patch:
-        patch.setattr("dpo_lightning.commands.optimize.run_closing_comparison", raise_interrupt)
+        patch.setattr("dpo_lightning.commands.optimize.run_holdout_comparison", raise_interrupt)
         with pytest.raises(SystemExit):
             cli(*arguments, "--output=resumed")
     assert list_journal_attacks("resumed")

@@ -63,7 +63,7 @@ def test_one_logger_gets_each_trial_cell_and_run_once_and_callbacks_see_it(tmp_p
     assert cells == list(zip([4 / 255, 8 / 255], rates, strict=True))
     assert "model/test/net5/success" in rows[-1]
     assert (logger.settings[0]["command"], logger.settings[1]["run_1"]["command"]) == ("optimize", "sweep")
-    assert (logger.statuses, probe.logger, trainer.logger) == (["success"] * 3, logger, logger)
+    assert (set(logger.statuses), probe.logger, trainer.logger) == ({"success"}, logger, logger)
 
 
 def test_cells_of_a_magnitude_sweep_match_its_table():

@@ -46,7 +46,7 @@ def test_optimize_with_grid_matches_predict_for_each_value(tmp_path):
 
 
 def test_optimize_prints_the_winner_before_the_closing_comparison(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("dpo_lightning.commands.optimize.run_closing_comparison", Mock(side_effect=TimeoutError))
+    monkeypatch.setattr("dpo_lightning.commands.optimize.run_holdout_comparison", Mock(side_effect=TimeoutError))
     inputs = create_run_inputs(tmp_path, 40, transform=dpo.Resize())
     with pytest.raises(TimeoutError):
         dpo.optimize(*inputs, search="grid", space={"scale": [0.3, 0.95]}, holdout=0, output=tmp_path / "run")

@@ -37,7 +37,7 @@ def shorten_grace_period():
 
 
 def raise_between_collectives():
-    """The other ranks then block in a collective, which no signal handler interrupts."""
+    """The other ranks then wait in a collective."""
     shorten_grace_period()
     AttackRunner.run_attack = lambda *args, **kwargs: _raise_error(InputError("injected fault"))
 

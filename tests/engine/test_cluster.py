@@ -20,12 +20,12 @@ NO_STEP = {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "4", "SLURM_PROCID": "0
 def create_trainer(monkeypatch):
     """Return a function that creates a `Trainer` under the given variables, with `gpu_count` mock GPUs."""
 
-    def create(variables, gpu_count, **options):
+    def create(variables, gpu_count, devices="auto", **options):
         monkeypatch.setattr(os, "environ", {**os.environ, **variables})
         monkeypatch.setattr(CUDAAccelerator, "is_available", staticmethod(lambda: gpu_count > 0))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpu_count)
         monkeypatch.setattr("lightning.fabric.utilities.rank_zero.rank_zero_only.rank", 0)
-        return dpo.Trainer("cuda" if gpu_count else "cpu", **options)
+        return dpo.Trainer("cuda" if gpu_count else "cpu", devices, **options)
 
     return create
 
@@ -61,6 +61,22 @@ def test_trainer_under_launcher_derives_rank_world_size_and_device(
     trainer = create_trainer(variables, gpu_count, **options)
     assert (trainer.global_rank, trainer.world_size, str(trainer.strategy.root_device)) == expected
     assert trainer.world_size == 1 or trainer.strategy.process_group_backend == "gloo"
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "expected_world_size"),
+    [
+        ({}, {}, 1),
+        (BATCH_SCRIPT, {}, 1),
+        (get_srun_variables(0, [1]), {}, 1),
+        ({}, {"strategy": "ddp"}, 4),
+        (TORCHRUN, {}, 8),
+        (get_srun_variables(6, [4, 4]), {}, 8),
+        (get_srun_variables(1, [1, 1]), {}, 8),
+    ],
+)
+def test_trainer_without_devices_uses_one_unless_asked(create_trainer, variables, options, expected_world_size):
+    assert create_trainer(variables, 4, None, **options).world_size == expected_world_size
 
 
 @pytest.mark.parametrize(("has_terminal", "expected_world_size"), [(True, 1), (False, 4)])

@@ -3,19 +3,21 @@
 import json
 import time
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import pytest
 import tiny
+import torch
 from cli_utils import create_run_inputs, read_results
 
 import dpo_lightning as dpo
-from dpo_lightning.engine.background import TaskQueue, prefetch
+from dpo_lightning.engine.batches import prefetch
 from dpo_lightning.runs.config import get_attack_key
 
 
 def test_predict_with_overlap_and_small_buffers_matches_synchronous_run(tmp_path, monkeypatch):
     dpo.predict(*create_run_inputs(tmp_path), output=tmp_path / "expected")
-    for module in ("context", "runner", "scorer", "writer"):
+    for module in ("batches", "writer"):
         monkeypatch.setattr(f"dpo_lightning.engine.{module}.should_overlap_io", lambda device: True)
     monkeypatch.setattr("dpo_lightning.engine.batches.BUFFER_BYTES", 5 * 3 * tiny.SIZE**2)
     monkeypatch.setattr("dpo_lightning.engine.model_cache.fits_on_device", lambda model, device: False)
@@ -26,18 +28,19 @@ def test_predict_with_overlap_and_small_buffers_matches_synchronous_run(tmp_path
     assert len(list((tmp_path / "actual/clean").iterdir())) == 12
 
 
-def test_task_queue_after_failed_task_raises_and_runs_no_more():
-    finished = []
-    with TaskQueue(overlap=True) as queue:
-        queue.submit(lambda: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            queue.submit(lambda: finished.append(1))
-    assert finished == []
+def test_predict_after_failed_background_write_raises_and_writes_no_more(tmp_path, monkeypatch):
+    monkeypatch.setattr("dpo_lightning.engine.writer.should_overlap_io", lambda device: True)
+    monkeypatch.setattr("dpo_lightning.engine.writer.write_png", write_png := Mock(side_effect=ZeroDivisionError))
+    model, data, zoo = create_run_inputs(tmp_path)
+    data.batch_size = 1
+    with pytest.raises(ZeroDivisionError):
+        dpo.predict(model, data, zoo, output=tmp_path / "run")
+    assert write_png.call_count == 1
 
 
 def test_prefetch_with_slow_consumer_loads_one_item_ahead():
     loaded = []
-    for item in prefetch(lambda index: loaded.append(index) or index, range(5), overlap=True):
+    for item in prefetch(lambda index: loaded.append(index) or index, range(5), torch.device("cuda")):
         time.sleep(0.01)
         assert item < len(loaded) <= item + 2
     assert loaded == list(range(5))

@@ -44,14 +44,11 @@ def _compare_scores(tuned: Sequence[Scores], baseline: Sequence[Scores]) -> dict
     return comparison
 
 
-def run_closing_comparison(runner: AttackRunner, tuned: Attack, baseline: Attack) -> dict[str, ZooComparison]:
+def run_holdout_comparison(runner: AttackRunner, tuned: Attack, baseline: Attack) -> dict[str, ZooComparison]:
     """Score both attacks on every image and member. The tuned attack's images become the run's."""
     context, image_directory = runner.context, runner.context.directory.images
     jobs = {get_attack_key(baseline): (baseline, None), get_attack_key(tuned): (tuned, image_directory)}.values()
     gradient_count = sum(runner.count_pending_gradients(*job) for job in jobs)
     with runner.plan_phase("Comparing with the baseline", [baseline, tuned], gradient_count) as phase:
-        tables = [
-            runner.run_attack(phase, attack, context.indices, context.members, directory) for attack, directory in jobs
-        ]
-    context.write_clean_images()
+        tables = [runner.run_attack(phase, attack, context.indices, directory) for attack, directory in jobs]
     return _compare_scores(tables[-1], tables[0])

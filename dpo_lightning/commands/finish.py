@@ -1,0 +1,22 @@
+"""The last step of every command."""
+
+from collections.abc import Callable
+
+from dpo_lightning.engine.context import RunContext
+from dpo_lightning.engine.loggers import log_results
+from dpo_lightning.reporting.run import Run
+
+
+def finish_run(context: RunContext, write_files: Callable[[], None]) -> Run:
+    """On rank 0, call `write_files`, delete the candidates and log the run. Return it on every rank. Collective."""
+
+    def write_and_open_run() -> Run:
+        with context.directory.preserve_edits():
+            write_files()
+        context.directory.delete_candidates()
+        run = Run(context.directory.path)
+        log_results(context.distributed.trainer, run.summary)
+        return run
+
+    context.distributed.all_gather(None)  # Every rank has written its images.
+    return context.distributed.run_on_rank_zero(write_and_open_run)
