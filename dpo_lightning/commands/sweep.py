@@ -117,7 +117,7 @@ def _measure_divergences(
     )
     with distributed.progress.create_bar("KL divergence", len(pending), "images") as bar:
         for attack, image_id in pending:
-            surrogate = runner.surrogate.prepare(PlannedWork(attacks), attack)
+            surrogate = runner.surrogate.prepare(PlannedWork(attacks, precision=runner.precision), attack)
             pixels = images.get_image(image_id)[None].to(distributed.device)
             with full_float32(distributed.device):
                 divergence = compute_kl_divergence(

@@ -116,6 +116,8 @@ def open_attack_run(
         hash_config(get_exact_identity(manifest.identity)),
         "The ranks have different images, settings, models or code. Run the same command on the same data on each.",
     )
-    location = distributed.run_on_rank_zero(lambda: locate_run(output, manifest, model, attacks[0], overwrite))
-    with open_run(distributed, inputs, *location) as context:
-        yield AttackRunner(context, command, config, model, data, surrogate)
+    path, manifest, overwrite = distributed.run_on_rank_zero(
+        lambda: locate_run(output, manifest, model, attacks[0], overwrite)
+    )
+    with open_run(distributed, inputs, path, manifest, overwrite) as context:
+        yield AttackRunner(context, command, config, model, data, surrogate, manifest.identity["model"]["precision"])

@@ -93,7 +93,7 @@ class TransferAttack(pl.LightningModule):
         decay: float = 1.0,
         loss: Loss = CrossEntropy(),
         target: Target = None,
-        precision: Literal["float32", "float16", "bfloat16", "auto"] = "float32",
+        precision: Literal["float32", "float16", "bfloat16", "auto"] | None = None,
         seed: int = 0,
         *,
         update_rule: UpdateRule = Momentum(),
@@ -120,7 +120,8 @@ class TransferAttack(pl.LightningModule):
                 LogitDistance, FIA, NAA, BFA, ILPD, or an import path. Fields are set as in
                 --model.loss.temperature=4.
             target: A class, data for the targets in the data, or random. Unset means untargeted.
-            precision: The surrogate's floating-point type. auto is 16 bits where the hardware has them.
+            precision: The surrogate's floating-point type. Unset means float16 on a GPU with tensor cores, except with
+                a feature loss, and otherwise float32. auto is 16 bits wherever the hardware has them.
             seed: With an image's ID, determines every random draw for that image.
             update_rule: Momentum, Nesterov, VarianceTuning, PGN, GRA, MEF, GI, or an import path.
             refinements: A list of changes to the surrogate, such as [SGM,CFM].
@@ -153,7 +154,7 @@ class TransferAttack(pl.LightningModule):
             raise InputError("A surrogate cannot have a defence, which has no gradient. Use it on a zoo member.")
         if target not in (None, "data", "random") and type(target) is not int:
             raise InputError(f"target must be a class, data or random, not {target!r}.")
-        if precision not in ("float32", "float16", "bfloat16", "auto"):
+        if precision not in (None, "float32", "float16", "bfloat16", "auto"):
             raise InputError(f"precision must be float32, float16, bfloat16 or auto, not {precision!r}.")
         if compile != "auto" and not isinstance(compile, bool):
             raise InputError(f"compile must be auto, true or false, not {compile!r}.")

@@ -14,6 +14,7 @@ import lightning.pytorch as pl
 import torch
 from tqdm import tqdm
 
+from dpo_lightning.acceleration import Precision
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.pool import ResidentPool
 from dpo_lightning.core.protocol import BaseAttack
@@ -78,6 +79,7 @@ class AttackRunner:
     model: TransferAttack
     data: ImageData
     surrogate: Surrogate
+    precision: Precision
 
     @cached_property
     def pool(self) -> ResidentPool:
@@ -130,11 +132,9 @@ class AttackRunner:
     def plan_phase(self, title: str, attacks: Sequence[BaseAttack], gradient_count: int) -> Iterator[Phase]:
         """Yield the `Phase` for `attacks`, which take at most `gradient_count` gradients over all ranks."""
         distributed = self.context.distributed
+        rank_count = math.ceil(gradient_count / distributed.trainer.world_size)
         with distributed.progress.create_bar(title, gradient_count, "gradients") as bar:
-            yield Phase(
-                PlannedWork(attacks, math.ceil(gradient_count / distributed.trainer.world_size), self.data.batch_size),
-                bar,
-            )
+            yield Phase(PlannedWork(attacks, rank_count, self.data.batch_size, self.precision), bar)
             bar.total = bar.n or bar.total
 
     def run_attack(
@@ -191,7 +191,8 @@ class AttackRunner:
         A batch has an image at most once, since `create_routing` relies on independent draws.
         """
         distributed = self.context.distributed
-        keyed_jobs = [(len(jobs) > 1 and get_batch_key(job.attack, surrogate.float32_network), job) for job in jobs]
+        network = surrogate.float32_network
+        keyed_jobs = [(isinstance(job.attack, Attack) and get_batch_key(job.attack, network), job) for job in jobs]
         groups: dict[Hashable, dict[int, AttackJob]] = defaultdict(dict)
         counts = Counter[Hashable]()
         rows = [(key, job, index) for key, job in keyed_jobs for index in job.indices]
@@ -240,7 +241,7 @@ class AttackRunner:
             "target": self.model.target,
             **get_attack_config(attack),
         }
-        actual = requested = str(self.surrogate.requested_precision)
+        actual = requested = str(self.precision)
         if execution := self.context.store.get_execution():
             summary["execution"], actual = execution, execution["precision"]
         if isinstance(attack, Attack) and (class_path := get_class_path(attack)):

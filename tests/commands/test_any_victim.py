@@ -8,9 +8,8 @@ import victims
 from cli_utils import create_run_inputs, list_journal_attacks, read_pixels, read_results
 
 import dpo_lightning as dpo
-from dpo_lightning.cli.lightning_cli import AttackCLI
 from dpo_lightning.core import label_free
-from dpo_lightning.core.losses import CrossEntropy, Logit
+from dpo_lightning.core.losses import Logit
 from dpo_lightning.exceptions import InputError
 
 PIXELS, LABELS = tiny.create_images(8)
@@ -65,14 +64,11 @@ def test_unlabelled_images_take_victim_predictions(tmp_path):
     assert get_column(run, "label") == victims.predict(PIXELS / 255).argmax(1).tolist()
 
 
-def test_label_free_loss_applies_only_if_unset_and_classes_differ(tmp_path, monkeypatch):
-    monkeypatch.setattr(label_free, "DEFAULT_LABEL_FREE_LOSS", Logit())
-    zoo, separate = dpo.Zoo(None, victims.predict), {"surrogate": create_reordered_spec(0), "steps": 1}
-    cases = {"a": separate, "b": separate | {"loss": CrossEntropy()}, "c": {"steps": 1}}
-    losses = [run_predict(tmp_path, zoo, name, **case).summary["attack"]["loss"] for name, case in cases.items()]
-    assert losses == ["logit", "cross_entropy", "cross_entropy"]
-    assert AttackCLI("predict", []).config_init["model"].has_default_loss
-    assert not AttackCLI("predict", ["--model.loss=cross_entropy"]).config_init["model"].has_default_loss
+def test_assigned_attack_keeps_its_loss_for_victims_with_other_classes(tmp_path):
+    model = dpo.TransferAttack(create_reordered_spec(0))
+    model.attack = dpo.Attack(steps=1, loss=Logit())
+    run = dpo.predict(model, dpo.ImageData(PIXELS.numpy()), dpo.Zoo(None, victims.predict), output=tmp_path / "run")
+    assert (run.summary["label_space"], run.summary["attack"]["loss"]) == ("separate", "logit")
 
 
 def test_class_map_gives_targeted_attack_of_shared_classes(tmp_path):

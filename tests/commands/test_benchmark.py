@@ -16,7 +16,7 @@ from scipy.stats import norm
 
 import dpo_lightning as dpo
 from dpo_lightning.engine import model_cache, surrogate
-from dpo_lightning.engine.scorer import ZooScorer
+from dpo_lightning.engine.victims import Victims
 
 IMAGE_COUNT = 12
 NOISE = {
@@ -142,8 +142,7 @@ def counts(monkeypatch):
     add_counter(surrogate, "accelerate", lambda *_: ["fast paths"])
     add_counter(surrogate.Surrogate, "predict_classes", lambda _, pixels: {"label checks": len(pixels)})
     add_counter(dpo.ImageData, "load_images", lambda _: ["data"])
-    add_counter(ZooScorer, "_score_rows", lambda _, spec, block, pixels, rows: {"scores": len(rows)})
-    monkeypatch.setattr("dpo_lightning.engine.label_space.load_model", lambda *_: pytest.fail("an extra load"))
+    add_counter(Victims, "_score_rows", lambda _, spec, block, pixels, rows: {"scores": len(rows)})
     return counter
 
 

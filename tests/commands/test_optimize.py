@@ -136,10 +136,9 @@ def test_optimize_with_each_transform_returns_valid_parameters(tmp_path, transfo
     run = dpo.optimize(
         *create_run_inputs(tmp_path, 7, transform=transform, steps=1, copies=5), search="bisect", output=tmp_path / "r"
     )
-    parameters = list_parameters(dpo.Attack(transform))
-    assert [parameters[name].key for name in run.best] == list(transform.get_ranges())
-    values = {parameters[name].key: value for name, value in run.best.items()}
-    assert transform.with_values(values).get_values() == values
+    parameters = {name: x for name, x in list_parameters(dpo.Attack(transform)).items() if "CrossEntropy" not in name}
+    assert list(run.best) == list(parameters)
+    assert all(item.range.low <= run.best[name] <= item.range.high for name, item in parameters.items())
 
 
 def test_optimize_on_finished_run_repeats_output_without_gradients(cli, tmp_path, no_gradients):

@@ -31,7 +31,7 @@ def read_image_lists(directory):
     [
         ({"transform": dpo.Admix()}, None, "check"),
         ({"target": "random"}, dpo.Zoo(tiny.create_spec(0), tiny.create_spec(3), defence="resize_pad"), "check"),
-        ({"target": "data"}, None, "ignore"),
+        ({"target": 1}, None, "ignore"),
         ({}, OTHER_CLASSES, "check"),
         ({}, OTHER_CLASSES, "ignore"),
     ],
