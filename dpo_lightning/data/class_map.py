@@ -38,8 +38,14 @@ def read_text(path: Path) -> str:
     """Read a UTF-8 file that may start with a byte-order mark.
 
     Raises:
-        InputError: If the file has another encoding.
+        InputError: If the file is binary, or has another encoding.
     """
+    with path.open("rb") as file:
+        if path.suffix.lower() not in ("", ".csv", ".tsv", ".txt") and b"\0" in file.read(4096):
+            raise InputError(
+                f"{path} is a binary file, not a label file or an image. Extract an archive and pass its directory, "
+                "save a spreadsheet as 'CSV UTF-8', or load arrays in Python and pass them to ImageData."
+            )
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -102,6 +108,10 @@ class ClassMap:
         for index, key in enumerate(keys):
             if (number := _parse_integer(key)) is not None:
                 self._indices_by_number[number].append(index)
+
+    def is_class_list(self, path: Path) -> bool:
+        """Return whether a file holds these class names and nothing else."""
+        return path.read_text("utf-8-sig", errors="replace").split() == " ".join(self.names).split()
 
     def get_index(self, label: str, index_base: int = 0) -> int:
         """Return the class index of `label`.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import statistics
@@ -11,8 +12,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import batched, islice
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -24,15 +26,20 @@ from dpo_lightning.core.pixels import hash_image, to_uint8
 from dpo_lightning.data.bit_depth import scale_to_uint8
 from dpo_lightning.data.holdout import TuningRecord
 from dpo_lightning.data.image_io import crop_and_resize, open_image, read_image, to_pil_image, to_upright_rgb
+from dpo_lightning.data.label_file import COLUMN_NAMES, normalize_name
 from dpo_lightning.data.size import Size, get_shape
 from dpo_lightning.data.sources import ImageEntry
 from dpo_lightning.exceptions import InputError, format_bullet_list, format_error
 from dpo_lightning.files import FORMULA_STARTS
 
-IMAGE_CACHE_SIZE = 256
+BUFFER_BYTES = 192 << 20
+"""Limit of each in-memory image buffer: 1,337 images of 224 pixels."""
 MAX_DEFAULT_SIZE = 224
 SIZE_SAMPLE_COUNT = 31
 """Number of images whose dimensions determine the default size."""
+LABEL_KEY = re.compile(r"label|class|categor|target|truth|^(y|gt|cls)$")
+NON_LABEL_KEY = re.compile(r".*(id|idx|index|width|height|size)")
+"""An integer under any other key of a dataset's dict is probably a label."""
 WINDOWS_DEVICE_NAME = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\..*)?")
 
 
@@ -41,11 +48,6 @@ def map_in_threads[Item, Result](function: Callable[[Item], Result], items: Iter
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as executor:
         # Batches bound the number of pending futures.
         return [result for batch in batched(items, 64) for result in executor.map(function, batch)]
-
-
-def select_evenly(count: int, sample_count: int) -> list[int]:
-    """Return at most `sample_count` evenly spaced indices below `count`."""
-    return sorted({index * count // sample_count for index in range(sample_count)}) if count else []
 
 
 def _sanitize_id(text: str) -> str:
@@ -76,7 +78,9 @@ def create_image_ids(filenames: Sequence[str]) -> list[str]:
 
 @dataclass
 class ImageSet:
-    """Images that are read on demand, through an LRU cache, and verified against their digests.
+    """Images that are read on demand, and verified against their digests.
+
+    The first `BUFFER_BYTES` of them are cached. A run makes sequential passes, on which an LRU cache would never hit.
 
     Attributes:
         ids: Unique id of each image.
@@ -87,7 +91,6 @@ class ImageSet:
         read: Reads the image at an index as uint8, (3, height, width).
         digests: Hash of each image's pixels, set by `validate_images`.
         notes: Messages for the run's summary.
-        read_original: Reads the image at an index before cropping and resizing, if the source is a set of files.
         tuning_ids: The images that are reserved for a search, and are in no result.
         tuned_on: What an earlier search used. Its images are not in this set.
     """
@@ -100,12 +103,9 @@ class ImageSet:
     read: Callable[[int], Tensor]
     digests: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    read_original: Callable[[int], Image.Image] | None = None
     tuning_ids: frozenset[str] = frozenset()
     tuned_on: TuningRecord = field(default_factory=TuningRecord)
-
-    def __post_init__(self) -> None:
-        self._read_cached = lru_cache(IMAGE_CACHE_SIZE)(self._read_verified)
+    _cache: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -115,7 +115,14 @@ class ImageSet:
         """The height and the width of each image."""
         return get_shape(self.size)
 
-    def _read_verified(self, index: int) -> Tensor:
+    @property
+    def buffer_capacity(self) -> int:
+        """The number of images that fit in `BUFFER_BYTES`."""
+        return max(1, BUFFER_BYTES // (3 * math.prod(self.shape)))
+
+    def _read_cached(self, index: int) -> Tensor:
+        if index in self._cache:
+            return self._cache[index]
         with torch.inference_mode(False):
             pixels = self.read(index)
         if self.digests and hash_image(pixels) != self.digests[index]:
@@ -123,6 +130,8 @@ class ImageSet:
                 f"The clean image {self.ids[index]} changed after it was first read. Restore it, and remove any "
                 "random augmentation from the dataset."
             )
+        if len(self._cache) < self.buffer_capacity:
+            self._cache[index] = pixels
         return pixels
 
     def validate_images(self, use_threads: bool = True) -> Self:
@@ -151,7 +160,6 @@ class ImageSet:
         def select(column: list[Any]) -> list[Any]:
             return [column[index] for index in indices]
 
-        read, read_original = self.read, self.read_original
         return replace(
             self,
             ids=select(self.ids),
@@ -160,13 +168,13 @@ class ImageSet:
             targets=self.targets and select(self.targets),
             digests=self.digests and select(self.digests),
             notes=list(self.notes),
-            read=lambda index: read(indices[index]),
-            read_original=None if read_original is None else lambda index: read_original(indices[index]),
+            read=lambda index: self._read_cached(indices[index]),
         )
 
-    def get_images(self, indices: Iterable[int]) -> Tensor:
-        """Return the images at `indices` as uint8, (B, 3, height, width)."""
-        return torch.stack([self._read_cached(index) for index in indices])
+    def get_images(self, indices: Sequence[int]) -> Tensor:
+        """Return the images at `indices` as uint8, (B, 3, height, width). Uncached ones are decoded in threads."""
+        use_threads = sum(index not in self._cache for index in indices) > 1
+        return torch.stack(list((map_in_threads if use_threads else map)(self._read_cached, indices)))
 
     def get_image(self, image_id: str) -> Tensor:
         """Return the image with this id as uint8, (3, height, width)."""
@@ -196,27 +204,28 @@ def _get_complete_column(values: Sequence[int | None]) -> list[int] | None:
     return present_values if len(present_values) == len(values) else None
 
 
-def _infer_size(read_shorter_side: Callable[[int], int], count: int) -> int:
-    """Return the median shorter side, at most 224. The median ignores a few thumbnails or a few large images."""
+def _infer_size(read_shorter_side: Callable[[int], int], count: int, victim_size: Size | None) -> Size:
     sides = []
-    for index in select_evenly(count, SIZE_SAMPLE_COUNT):
+    for index in {number * count // SIZE_SAMPLE_COUNT for number in range(SIZE_SAMPLE_COUNT)}:
         with suppress(InputError):  # `validate_images` reports the unreadable images that are used.
             sides.append(read_shorter_side(index))
-    return min(MAX_DEFAULT_SIZE, statistics.median_high(sides or [MAX_DEFAULT_SIZE]))
+    # The median ignores a few thumbnails or a few large images.
+    side, size = statistics.median_high(sides or [MAX_DEFAULT_SIZE]), victim_size or MAX_DEFAULT_SIZE
+    return side if side < min(MAX_DEFAULT_SIZE, *get_shape(size)) else size
 
 
-def infer_image_size(entries: Sequence[ImageEntry]) -> int:
-    """Return the default `size` for image files: their median shorter side, at most 224.
+def infer_image_size(entries: Sequence[ImageEntry], victim_size: Size | None = None) -> Size:
+    """Return the default `size` for image files: `victim_size`, or else 224.
 
-    Only the headers of a sample are read. Pass all entries of the source, so that the size does not depend on
-    `skip` and `limit`.
+    Images whose median shorter side is below both keep that side. Only the headers of a sample are read. Pass all
+    entries of the source, so that the size does not depend on `skip` and `limit`.
     """
 
     def read_shorter_side(index: int) -> int:
         with open_image(entries[index].path) as image:
             return min(image.size)
 
-    return _infer_size(read_shorter_side, len(entries))
+    return _infer_size(read_shorter_side, len(entries), victim_size)
 
 
 def load_image_files(entries: Sequence[ImageEntry], size: Size, *, bit_depth: int | None = None) -> ImageSet:
@@ -230,10 +239,6 @@ def load_image_files(entries: Sequence[ImageEntry], size: Size, *, bit_depth: in
     Raises:
         InputError: If any file cannot be read.
     """
-
-    def read_original(index: int) -> Image.Image:
-        return read_image(entries[index].path, bit_depth=bit_depth)
-
     filenames = [entry.name for entry in entries]
     return ImageSet(
         ids=create_image_ids(filenames),
@@ -241,8 +246,7 @@ def load_image_files(entries: Sequence[ImageEntry], size: Size, *, bit_depth: in
         labels=_get_complete_column([entry.label for entry in entries]),
         targets=_get_complete_column([entry.target for entry in entries]),
         size=size,
-        read=lambda index: crop_and_resize(read_original(index), size),
-        read_original=read_original,
+        read=lambda index: crop_and_resize(read_image(entries[index].path, bit_depth=bit_depth), size),
     ).validate_images()
 
 
@@ -264,13 +268,26 @@ def _convert_item_image(image: Any, bit_depth: int | None) -> Image.Image:
     return to_pil_image(to_uint8(pixels).expand(3, -1, -1))
 
 
-def _unpack_item(item: Any) -> Sequence[Any]:
+def _unpack_item(item: Any, labelled: bool) -> Sequence[Any]:
     """Return an item's image, followed by its label and target if it has them."""
     if not isinstance(item, Mapping):
-        return item if isinstance(item, tuple | list) else [item]
+        return (item if isinstance(item, tuple | list) else [item])[: None if labelled else 1]
     if "image" not in item:
         raise InputError(f"A dataset's dicts need the key image, and may have label and target. Found {list(item)}.")
-    return [item["image"], item.get("label"), item.get("target") if "label" in item else None]
+    if not labelled:
+        return [item["image"]]
+    names = {key: normalize_name(str(key)) for key in item}
+    label_keys = ["label"] if "label" in item else [key for key in item if names[key] in COLUMN_NAMES["label"]]
+    if len(label_keys) == 1:
+        return [item["image"], item[label_keys[0]], item.get("target")]
+    integer_keys = [key for key, value in item.items() if isinstance(value, Integral)]
+    keys = [key for key in item if LABEL_KEY.search(names[key])]
+    if keys := keys or [key for key in integer_keys if not NON_LABEL_KEY.fullmatch(names[key])]:
+        raise InputError(
+            f"A dataset's dict has no key label, but {' or '.join(map(str, keys))} seems to hold its class. Rename "
+            'that key to label, or pass labels="ignore".'
+        )
+    return [item["image"]]
 
 
 def _to_class_index(value: Any) -> int | None:
@@ -302,15 +319,25 @@ def _to_dataset(source: Any, limit: int | None) -> Any:
     return source
 
 
-def load_dataset(dataset: Any, size: Size | None, limit: int | None, *, bit_depth: int | None = None) -> ImageSet:
+def load_dataset(
+    dataset: Any,
+    size: Size | None,
+    limit: int | None,
+    *,
+    bit_depth: int | None = None,
+    labelled: bool = True,
+    victim_size: Size | None = None,
+) -> ImageSet:
     """Create a validated `ImageSet` from a torch `Dataset`.
 
     Args:
         dataset: Its items are images, `(image, label)`, `(image, label, target)`, or dicts with those keys. It may
             also be an array of images, or a tuple of that array, the labels and optionally the targets.
-        size: Size of the clean images, in pixels. None means the images' median shorter side, at most 224.
+        size: Size of the clean images, in pixels. None means that of `infer_image_size`.
         limit: Maximum number of items to use.
         bit_depth: Significant bits per sample in 16-bit images.
+        labelled: If False, do not read labels or targets.
+        victim_size: The input size of the victims, if they have a common one.
 
     Raises:
         InputError: If the dataset is empty or partly labelled, or any item cannot be read.
@@ -324,14 +351,14 @@ def load_dataset(dataset: Any, size: Size | None, limit: int | None, *, bit_dept
 
     def read_item(index: int) -> Image.Image:
         try:
-            image, label, target, *_ = *_unpack_item(dataset[index]), None, None
+            image, label, target, *_ = *_unpack_item(dataset[index], labelled), None, None
             labels[index], targets[index] = _to_class_index(label), _to_class_index(target)
             return _convert_item_image(image, bit_depth)
         except Exception as error:  # User code can raise any exception.
             raise InputError(f"Item {index}: {format_error(error)}") from error
 
     read_item(0)  # Reports an error that is common to all items only once.
-    size = size or _infer_size(lambda index: min(read_item(index).size), len(dataset))
+    size = size or _infer_size(lambda index: min(read_item(index).size), len(dataset), victim_size)
     ids = [f"item{index:06d}" for index in range(count)]
     images = ImageSet(ids, ids, None, None, size, lambda index: crop_and_resize(read_item(index), size))
     images.validate_images(use_threads=False)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from dpo_lightning.data.dataset import ImageSet, map_in_threads
 from dpo_lightning.data.image_io import read_image, to_tensor
-from dpo_lightning.data.preprocessing_check import detect_other_preprocessing, is_misaligned
 from dpo_lightning.data.sources import ImageEntry, list_images
 from dpo_lightning.exceptions import InputError, format_bullet_list, format_count
 
 MAX_LISTED_ERRORS = 20
+MAX_COMMON_EPSILON = 32
+"""Largest L∞ budget in common use, in levels."""
 
 
 def _normalize_stem(name: str) -> str:
@@ -49,32 +50,21 @@ def _match_paths(directory: Path, entries: list[ImageEntry], clean_images: Image
 
 
 def _validate_perturbations(images: ImageSet, clean_images: ImageSet, paths: list[Path], epsilon: float | None) -> None:
-    def check_image(index: int) -> str | None:
-        pixels, clean_pixels = images.get_images([index])[0], clean_images.get_images([index])[0]
-        distance = int((pixels.int() - clean_pixels).abs().max())
-        is_invalid = is_misaligned(pixels, clean_pixels) if epsilon is None else distance > epsilon
-        return f"{paths[index]}: L∞ distance {distance}/255" if is_invalid else None
+    def measure_distance(index: int) -> int:
+        return int((images.get_images([index]).int() - clean_images.get_images([index])).abs().max())
 
-    indices = list(range(len(images)))
-    errors = {index: error for index, error in enumerate(map_in_threads(check_image, indices)) if error}
-    if epsilon is not None and not errors:
-        return
-    preprocessing = detect_other_preprocessing(images, clean_images, list(errors) or indices)
-    if not errors and not preprocessing:
-        return
-    count = f"{len(errors)} of {len(images)} images"
-    if not errors:
-        problem = "The images are not perturbations of the clean images."
-    elif epsilon is None:
-        problem = f"{count} show another image or crop than their clean image."
-    else:
-        problem = f"{count} exceed the stated epsilon of {epsilon:g}/255."
-    cause = f" They appear to have been {preprocessing}." if preprocessing else ""
-    raise InputError(
-        f"{problem}{cause} Clean images are cropped to the central square and resized with the bicubic filter. "
-        "If the attack started from other pixels, save those as PNG files and pass them as --data.source."
-        + format_bullet_list(list(errors.values())[:MAX_LISTED_ERRORS])
-    )
+    # No epsilon is larger than 254/255, so that one sets no limit.
+    limit = MAX_COMMON_EPSILON if epsilon is None else 255 if epsilon >= 254 else epsilon
+    distances = zip(paths, map_in_threads(measure_distance, range(len(images))), strict=True)
+    if errors := [f"{path}: L∞ distance {distance}/255" for path, distance in distances if distance > limit]:
+        raise InputError(
+            f"{len(errors)} of {len(images)} images exceed the {'largest usual' if epsilon is None else 'stated'} "
+            f"epsilon of {limit:g}/255. Clean images are cropped to the central square and resized with the bicubic "
+            "filter. The usual causes are no crop, a 256-to-224 crop, another filter, no antialiasing and BGR order: "
+            "save the pixels that the attack started from as PNG files, and pass those as --data.source. If the "
+            "attack's budget is larger, pass it as --epsilon. For an L2 or patch attack, pass --epsilon=254/255."
+            + format_bullet_list(errors[:MAX_LISTED_ERRORS])
+        )
 
 
 def match_external_images(directory: Path, clean_images: ImageSet, *, epsilon: float | None = None) -> ImageSet:
@@ -85,14 +75,13 @@ def match_external_images(directory: Path, clean_images: ImageSet, *, epsilon: f
     Args:
         directory: Contains the adversarial images.
         clean_images: The images that were attacked.
-        epsilon: The attack's L∞ budget in levels (16 for 16/255), if known.
+        epsilon: The attack's L∞ budget in levels (16 for 16/255), if known. Unset means at most 32.
 
     Returns:
         The adversarial images, with the ids and order of `clean_images`.
 
     Raises:
-        InputError: If an image is missing, ambiguous or of another size, exceeds `epsilon`, or was preprocessed
-            differently from its clean image.
+        InputError: If an image is missing, ambiguous or of another size, or exceeds `epsilon`.
     """
     entries = list_images(directory).entries
     paths = _match_paths(directory, entries, clean_images)

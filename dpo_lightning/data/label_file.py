@@ -3,15 +3,17 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from dpo_lightning.data.class_map import ClassMap, read_text
+from dpo_lightning.data.image_io import IMAGE_SUFFIXES
 from dpo_lightning.exceptions import InputError, format_bullet_list
 
 COLUMN_NAMES = {
     "image": ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "name", "id"),
-    "label": ("truelabel", "label", "class", "classid"),
+    "label": ("truelabel", "label", "labels", "class", "classid"),
     "target": ("targetclass", "targetedlabel", "targetlabel", "target"),
 }
 """Accepted header names for each role, in order of precedence, in lower case and without spaces or underscores."""
@@ -34,6 +36,11 @@ class _Header(NamedTuple):
     """Column index by role."""
 
 
+def normalize_name(name: str) -> str:
+    """Return the name of a column or a key in the form of `COLUMN_NAMES`."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
 def _find_columns(path: Path, names: list[str]) -> dict[str, int] | None:
     """Return the column index of each role, or None if `names` is not a header."""
     matches = {role: [name for name in accepted if name in names] for role, accepted in COLUMN_NAMES.items()}
@@ -47,15 +54,19 @@ def _find_columns(path: Path, names: list[str]) -> dict[str, int] | None:
 
 def _find_header(path: Path, lines: list[str]) -> _Header:
     # Lines are parsed separately, so that a quote in a title cannot extend over the header.
-    for line_number, line in enumerate(lines, 1):
-        for delimiter in DELIMITERS:
+    for delimiters in (DELIMITERS, " "):
+        for (line_number, line), delimiter in product(enumerate(lines, 1), delimiters):
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-            names = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
-            if columns := _find_columns(path, names):
+            if columns := _find_columns(path, names := list(map(normalize_name, cells))):
                 return _Header(line_number, delimiter, names, columns)
+    first_line = next(filter(None, map(str.strip, lines)), "")
+    # Without a header, only an image's file name and one other cell are unambiguous.
+    if (match := re.fullmatch(r'.+?(\.\w+)"? *([,;\t| ])[^,;\t|]+', first_line)) and match[1].lower() in IMAGE_SUFFIXES:
+        return _Header(0, match[2], ["filename", "label"], {"image": 0, "label": 1})
     raise InputError(
-        f"{path} has no header with an image column and a label column. Start it with filename,label. "
-        "For unlabelled images, pass their directory and --data.labels=ignore."
+        f"{path} has no header with an image column and a label column. Start it with a name for each column, "
+        "delimited like its rows, as in filename,label. For unlabelled images, pass their directory and "
+        "--data.labels=ignore."
     )
 
 
@@ -86,7 +97,7 @@ def _parse_records(path: Path, lines: list[str], header: _Header) -> Iterator[tu
 def _parse_row(cells: list[str], header: _Header, class_map: ClassMap, labelled: bool) -> LabelRow:
     values = {role: cells[column] if column < len(cells) else "" for role, column in header.columns.items()}
     if any(cells[len(header.names) :]):
-        raise InputError("it has more cells than the header")
+        raise InputError("it has more cells than the header; quote any name that contains the delimiter")
     if not values["image"]:
         raise InputError("it has no image name")
     if not labelled:
@@ -102,7 +113,7 @@ def read_labels(path: Path, class_map: ClassMap, labelled: bool = True) -> list[
     """Read a label file. Integer labels are 1-based under the NeurIPS 2017 header, and 0-based otherwise.
 
     Args:
-        path: UTF-8 file, delimited by commas, semicolons, tabs or bars.
+        path: UTF-8 file, delimited by commas, semicolons, tabs, bars or spaces. Two columns need no header.
         class_map: Resolves the labels and targets.
         labelled: If False, read only the image names.
 

@@ -5,13 +5,16 @@ from numbers import Integral
 from typing import Literal
 
 import torch
-from scipy.special import bdtr
+from scipy.special import bdtr, bdtrc
 from torch import Tensor
 
 from dpo_lightning.core.rng import create_rng
 from dpo_lightning.exceptions import InputError
 
 Target = int | Literal["data", "random"] | None
+SIGNIFICANCE_LEVEL = 0.05
+MIN_IMAGE_COUNT = 10
+"""From this many images, an accuracy at or below the baseline is rejected without a significance test."""
 CLASS_ORDER_HINT = "The classes are probably not in the model's order: check --data.classes or the labels."
 
 
@@ -42,13 +45,23 @@ def validate_class_range(column_name: str, values: Sequence[int], ids: Sequence[
 
 
 def is_near_chance(predictions: Tensor, labels: Tensor, class_count: int) -> bool:
-    """Return whether the accuracy of `predictions` on `labels`, both (B,), is near chance.
+    """Return whether `predictions` are no more accurate on `labels`, both (B,), than always naming the majority class.
 
-    The chance-corrected accuracy must be at most 0.1, and below 0.5 in a one-sided binomial test at the 5% level.
+    The accuracy must exceed that baseline significantly, and by a tenth of its distance to 1. Two kinds of model pass
+    anyway: one whose mean accuracy per class is halfway from chance to 1, which imbalanced data would reject, and one
+    that may be halfway from the baseline to 1, given so few images. With a single class, the baseline is chance.
     """
-    correct_count, count, chance = int((predictions == labels).sum()), len(labels), 1 / class_count
-    is_low = count > 0 and correct_count / count <= chance + 0.1 * (1 - chance)
-    return is_low and bool(bdtr(correct_count, count, (1 + chance) / 2) < 0.05)
+    _, classes, class_sizes = labels.unique(return_inverse=True, return_counts=True)
+    is_correct, count = (predictions == labels).double(), len(labels)
+    if not count or (classes.bincount(is_correct) / class_sizes).mean() > (1 + 1 / class_count) / 2:
+        return False
+    correct_count = int(is_correct.sum())
+    baseline_count = int(class_sizes.max()) if len(class_sizes) > 1 else count / class_count
+    baseline = baseline_count / count
+    is_low = 10 * (correct_count - baseline_count) <= count - baseline_count
+    is_low |= bool(bdtrc(correct_count - 1, count, baseline) > SIGNIFICANCE_LEVEL)
+    is_certain = count >= MIN_IMAGE_COUNT and correct_count <= baseline_count
+    return is_low and (is_certain or bool(bdtr(correct_count, count, (1 + baseline) / 2) < SIGNIFICANCE_LEVEL))
 
 
 def validate_accuracy(model_name: str, predictions: Tensor, labels: Tensor, class_count: int) -> None:
@@ -70,9 +83,11 @@ def validate_accuracy(model_name: str, predictions: Tensor, labels: Tensor, clas
                 f"{accuracy}, but {shifted_count} with the labels shifted by {shift:+d}. {cause} {override_hint}"
             )
     if is_near_chance(predictions, labels, class_count):
+        majority_count = int((labels == labels.mode().values).sum())
         raise InputError(
-            f"{accuracy}, which is near chance, so any attack would appear successful. Check the labels, and the "
-            f"model's weights, class order, mean and std. {override_hint}"
+            f"{accuracy}, which is near chance: the majority class alone has {majority_count}. Any "
+            "attack would appear successful. Check the labels, and the model's weights, class order, class_map, "
+            f"mean and std. {override_hint}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -22,6 +23,10 @@ SAMPLE_DIRECTORY = Path(__file__).parent / "samples"
 """Contains the sample photos and their credits."""
 METADATA_SUFFIXES = (".csv", ".tsv", ".txt", ".md", ".json", ".yaml", ".db", ".ini")
 """Files that are expected among images, and are skipped without a note."""
+LABEL_FILENAME = re.compile(
+    r"(?i)(?!\.).*(label|annotation|truth).*\.([ct]sv|txt|jsonl?|xlsx|parquet|npy)|(val|test|train)\.txt|metadata\.jsonl"
+)
+"""Matches the name of a file that probably holds the labels of the images beside it."""
 
 
 class ImageEntry(NamedTuple):
@@ -164,6 +169,15 @@ def _label_by_directory(root: Path, listing: ImageListing, class_map: ClassMap) 
     return ImageListing([entry for entry in chain(*zip_longest(*entries_by_class.values())) if entry], listing.notes)
 
 
+def _reject_unread_labels(paths: set[Path], class_map: ClassMap) -> None:
+    for path in sorted(paths):
+        if LABEL_FILENAME.fullmatch(path.name) and not class_map.is_class_list(path):
+            raise InputError(
+                f"{path} seems to hold labels. Pass it as --data.source, as text with the columns filename and "
+                "label, or pass --data.labels=ignore."
+            )
+
+
 def validate_output_directory(source: str | Path, output: str | Path) -> None:
     """Raise `InputError` if a run in `output` would change what `source` lists, or replace its images."""
     path, output_path = (Path(item).expanduser().resolve() for item in (source, output))
@@ -209,7 +223,7 @@ def list_source(source: str, class_map: ClassMap, labelled: bool = True) -> Imag
         raise InputError(f"{path} is a run directory. Its clean images are in {path / 'clean'}.")
     if labelled and (label_path := _find_label_file(path)):
         return _list_label_file(label_path, class_map, labelled)
-    listing = list_images(path)
+    directory, listing = path, list_images(path)
     if not listing.entries:
         raise InputError(f"{path} contains no images. Pass a directory of JPEG, PNG or WebP files.")
     if all(entry.name.lower().startswith("images/") for entry in listing.entries):
@@ -217,4 +231,5 @@ def list_source(source: str, class_map: ClassMap, labelled: bool = True) -> Imag
         listing = list_images(path)
     if labelled and any("/" in entry.name for entry in listing.entries):
         return _label_by_directory(path, listing, class_map)
+    _reject_unread_labels({*directory.iterdir(), *path.iterdir()} if labelled else set(), class_map)
     return listing

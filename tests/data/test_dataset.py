@@ -199,7 +199,7 @@ def test_fingerprint_depends_on_pixels_and_labels_but_not_order(tmp_path):
 
 
 def test_get_image_rejects_file_modified_after_validation(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpo_lightning.data.dataset.IMAGE_CACHE_SIZE", 0)
+    monkeypatch.setattr("dpo_lightning.data.dataset.ImageSet.buffer_capacity", 0)
     images = load_source(tiny.write_data(tmp_path, 4))
     assert torch.equal(images.get_images(range(4)), PIXELS)
     assert (images.labels, images.targets) == ([0, 1, 2, 3], [1, 2, 3, 0])
@@ -226,6 +226,8 @@ DATASETS = {
     "Pillow": [(to_pil_image(image), label) for label, image in enumerate(PIXELS)],
     "arrays": [(np.asarray(to_pil_image(image)), np.int64(label)) for label, image in enumerate(PIXELS)],
     "dicts": [{"image": image, "label": label} for label, image in enumerate(PIXELS)],
+    "dicts with labels": [{"image": image, "labels": label} for label, image in enumerate(PIXELS)],
+    "dicts with class_id": [{"image": image, "Class ID": label, "id": 7} for label, image in enumerate(PIXELS)],
     "iterable": StreamingDataset(),
 }
 
@@ -313,3 +315,32 @@ def test_data_package_imports_neither_timm_nor_lightning():
         "print(sorted({'timm', 'lightning'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("entry", [{"fine_label": 1}, {"target": torch.tensor(1)}, {"y": "cat"}, {"species": 1}])
+def test_load_dataset_rejects_unread_label_unless_ignored(entry):
+    (key,), dataset = entry, [{"image": PIXELS[0], "image_id": 3, **entry}]
+    with pytest.raises(InputError, match=f"but {key} seems to hold its class"):
+        load_dataset(dataset, None, None)
+    assert load_dataset(dataset, None, None, labelled=False).labels is None
+    assert load_dataset([{"image": PIXELS[0], "image_id": 3, "path": "a.png"}], None, None).labels is None
+
+
+@pytest.mark.parametrize(
+    ("side", "victim_size", "expected"),
+    [(500, None, 224), (500, 384, 384), (300, 384, 384), (500, 96, 96), (64, [32, 96], [32, 96]), (32, 224, 32)],
+)
+def test_default_size_is_the_victims_unless_images_are_small(tmp_path, side, victim_size, expected):
+    image = Image.new("RGB", (side, side + 10))
+    image.save(tmp_path / "a.png")
+    assert infer_image_size(list_source(str(tmp_path), ClassMap()).entries, victim_size) == expected
+    assert load_dataset([image], None, None, victim_size=victim_size).size == expected
+
+
+def test_repeated_passes_decode_only_the_images_beyond_the_buffer(monkeypatch):
+    monkeypatch.setattr("dpo_lightning.data.dataset.BUFFER_BYTES", 2 * PIXELS[0].numel())
+    images, read_indices = load_dataset(PIXELS, None, None), []
+    images.read = lambda index: read_indices.append(index) or PIXELS[index]
+    assert torch.equal(images.get_images(range(4)), PIXELS)
+    assert torch.equal(images.select_images([1, 0]).get_images(range(2)), PIXELS[[1, 0]])
+    assert sorted(read_indices) == [2, 3]

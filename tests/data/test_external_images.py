@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torchvision import transforms
 
+from dpo_lightning.core.pixels import parse_epsilon_levels
 from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import load_image_files
 from dpo_lightning.data.external_images import match_external_images
@@ -12,14 +13,19 @@ from dpo_lightning.data.sources import SAMPLE_DIRECTORY, list_source
 from dpo_lightning.exceptions import InputError
 
 SIZE = 96
+FILENAMES = ("chelsea.png", "coffee.png", "rocket.jpg")
+
+
+def read_original(name):
+    return read_image(SAMPLE_DIRECTORY / name).resize((224, 168))
 
 
 @pytest.fixture(scope="module")
 def clean_images(tmp_path_factory):
     """Non-square photos."""
     directory = tmp_path_factory.mktemp("clean")
-    for name in ("chelsea.png", "coffee.png", "rocket.jpg"):
-        read_image(SAMPLE_DIRECTORY / name).resize((224, 168)).save(directory / name)
+    for name in FILENAMES:
+        read_original(name).save(directory / name)
     return load_image_files(list_source(str(directory), ClassMap()).entries, SIZE)
 
 
@@ -40,6 +46,8 @@ PERTURBATIONS = {
     "Linf 32": 32 * create_noise().sign(),
     "smooth Linf 32": 32 * create_noise(12).sign(),
     "small L2": 2 * create_noise(),
+}
+LARGE_PERTURBATIONS = {
     "large L2": 32 * create_noise(),
     "smooth L2": 20 * create_noise(24),
     "sparse": 255 * (create_noise() > 2.5),
@@ -52,6 +60,14 @@ def test_match_external_images_accepts_perturbed_clean_images(tmp_path, clean_im
     write_images(tmp_path, clean_images, clean_images.get_images(range(3)), perturbation)
     images = match_external_images(tmp_path, clean_images)
     assert torch.equal(images.get_image("coffee"), to_tensor(read_image(tmp_path / "coffee.png")))
+
+
+@pytest.mark.parametrize("perturbation", LARGE_PERTURBATIONS.values(), ids=LARGE_PERTURBATIONS)
+def test_match_external_images_needs_epsilon_for_unbounded_perturbation(tmp_path, clean_images, perturbation):
+    write_images(tmp_path, clean_images, clean_images.get_images(range(3)), perturbation)
+    with pytest.raises(InputError, match="L2 or patch attack, pass --epsilon=254/255"):
+        match_external_images(tmp_path, clean_images)
+    assert len(match_external_images(tmp_path, clean_images, epsilon=parse_epsilon_levels("254/255"))) == 3
 
 
 def crop_square(image):
@@ -74,19 +90,22 @@ PIPELINES = {
 }
 
 
-@pytest.mark.parametrize("cause", PIPELINES)
-@pytest.mark.parametrize("epsilon", [0, 8])
-def test_match_external_images_rejects_other_preprocessing_with_cause(tmp_path, clean_images, cause, epsilon):
-    images = [to_tensor(PIPELINES[cause](clean_images.read_original(index))) for index in range(3)]
-    write_images(tmp_path, clean_images, images, epsilon * create_noise().sign())
-    with pytest.raises(InputError, match=cause):
-        match_external_images(tmp_path, clean_images)
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_match_external_images_rejects_other_preprocessing_until_it_is_the_source(tmp_path, clean_images, pipeline):
+    images = [to_tensor(PIPELINES[pipeline](read_original(name))) for name in FILENAMES]
+    for name, perturbation in (("clean", 0), ("adversarial", 16 * create_noise().sign())):
+        (tmp_path / name).mkdir()
+        write_images(tmp_path / name, clean_images, images, perturbation)
+    with pytest.raises(InputError, match="exceed the largest usual epsilon of 32/255.*usual causes.*--data.source"):
+        match_external_images(tmp_path / "adversarial", clean_images)
+    sources = load_image_files(list_source(str(tmp_path / "clean"), ClassMap()).entries, SIZE)
+    assert len(match_external_images(tmp_path / "adversarial", sources)) == 3
 
 
 def test_match_external_images_rejects_single_uncropped_image(tmp_path, clean_images):
     images = clean_images.get_images(range(3))
-    images[1] = to_tensor(clean_images.read_original(1).resize((SIZE, SIZE)))
-    with pytest.raises(InputError, match="1 of 3 images.*resized without cropping.*\n.*coffee.png"):
+    images[1] = to_tensor(read_original("coffee.png").resize((SIZE, SIZE)))
+    with pytest.raises(InputError, match="1 of 3 images.*no crop.*\n.*coffee.png"):
         match_external_images(write_images(tmp_path, clean_images, images), clean_images)
 
 

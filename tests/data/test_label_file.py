@@ -1,4 +1,5 @@
 import os
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_list_source_reads_label_file_variants_identically(read_rows, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.png,12\n", "no header.*filename,label"),
+        ("a.png,12,5\n", "no header.*filename,label"),
         ("", "no header"),
         ("filename,label\n", "no rows"),
         ("filename,label,class\na.png,1,2\n", "more than one label column"),
@@ -335,3 +336,33 @@ def test_get_imagenet_names_matches_timm():
 
     assert get_imagenet_names() == [text.split(",")[0] for text in ImageNetInfo().label_descriptions()]
     assert [ClassMap().get_index(name) for name in ImageNetInfo().label_names()] == list(range(1000))
+
+
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("delimiter", [" ", "   ", "\t", ",", ", ", ";"])
+def test_two_columns_need_no_header_and_may_be_separated_by_spaces(tmp_path, header, delimiter):
+    rows = [("filename", "label")] * header + [("a.png", "2"), ('"b c.png"', "0")]
+    for name in ("a.png", "b c.png"):
+        (tmp_path / name).touch()
+    (tmp_path / "val.txt").write_text("".join(f"{delimiter.join(row)}\r\n" for row in rows))
+    entries = list_source(str(tmp_path / "val.txt"), ClassMap()).entries
+    assert [(entry.name, entry.label) for entry in entries] == [("a.png", 2), ("b c.png", 0)]
+
+
+@pytest.mark.parametrize("name", ["labels.txt", "val.txt", "metadata.jsonl", "Ground Truth.xlsx", "annotations.json"])
+def test_directory_with_unread_label_file_is_rejected_unless_ignored(tmp_path, name):
+    (tmp_path / "a.png").touch()
+    (tmp_path / name).write_text("cat\ndog\n")
+    with pytest.raises(InputError, match=f"{name} seems to hold labels"):
+        list_source(str(tmp_path), ClassMap())
+    assert len(list_source(str(tmp_path), ClassMap(), labelled=False).entries) == 1
+    assert len(list_source(str(tmp_path), ClassMap(["cat", "dog"])).entries) == 1
+
+
+@pytest.mark.parametrize("archive_format", ["zip", "tar", "gztar"])
+def test_archive_is_rejected_with_advice_that_works(tmp_path, archive_format):
+    archive = shutil.make_archive(str(tmp_path / "photos"), archive_format, tiny.write_data(tmp_path / "data", 2))
+    with pytest.raises(InputError, match="Extract an archive and pass its directory"):
+        list_source(archive, ClassMap())
+    shutil.unpack_archive(archive, tmp_path / "extracted")
+    assert [entry.label for entry in list_source(str(tmp_path / "extracted"), ClassMap()).entries] == [0, 1]
