@@ -4,6 +4,7 @@ import pickle
 import shlex
 import sys
 import tarfile
+from argparse import Namespace
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from dpo_lightning.exceptions import InputError, format_error
 CONVERSION_SCRIPT = (
     'import sys, torch; torch.save(torch.load(sys.argv[1], map_location="cpu", weights_only=False), sys.argv[2])'
 )
+DATA_CLASSES = {"Namespace": Namespace, "PosixPath": Path, "WindowsPath": Path}
+"""Classes of hyperparameters that only hold data, so that they need no placeholder."""
 
 
 class _ObjectPlaceholder:
@@ -36,7 +39,13 @@ class _DictPlaceholder:
 
 
 def _create_placeholder(name: str) -> tuple[type, str]:
-    return type("Placeholder", (_DictPlaceholder if name.lower().endswith("dict") else _ObjectPlaceholder,), {}), name
+    base = _DictPlaceholder if name.lower().endswith("dict") else _ObjectPlaceholder
+    return DATA_CLASSES.get(name.rpartition(".")[2]) or type("UnloadedObject", (base,), {}), name
+
+
+def has_placeholder(value: Any) -> bool:
+    """Return whether a value from `read_checkpoint` has a placeholder, at any depth."""
+    return "UnloadedObject" in repr(value)
 
 
 def _is_legacy_format(path: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from dpo_lightning.acceleration import full_float32
 from dpo_lightning.acceleration.memory import create_chunker
 from dpo_lightning.core.ensemble import Ensemble
 from dpo_lightning.core.forward import evaluation_mode
@@ -17,11 +18,9 @@ from dpo_lightning.core.pool import ImagePool, MemoryPool
 from dpo_lightning.core.protocol import AttackOutput, BaseAttack
 from dpo_lightning.engine.surrogate import PlannedWork
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.models.class_groups import ClassGroups
 from dpo_lightning.models.classifier import Classifier
-from dpo_lightning.models.factory import _get_timm_metadata, _unwrap_parallel
 from dpo_lightning.models.spec import ModelSpec
-from dpo_lightning.models.validation import _resolve_preprocessing, load_model
+from dpo_lightning.models.validation import load_model, wrap_module
 
 if TYPE_CHECKING:
     from dpo_lightning.engine.module import TransferAttack
@@ -49,21 +48,11 @@ class _CastInput(nn.Module):
         return self.network(images.to(self.dtype))
 
 
-def wrap_module(spec: ModelSpec, shape: tuple[int, int]) -> Classifier:
-    """Put the preprocessing of `spec` around its module itself. Without metadata, there is none."""
-    assert isinstance(spec.model, nn.Module)
-    network = _unwrap_parallel(spec.model)
-    metadata = {"size": list(shape)} | ({"mean": 0, "std": 1} if spec.mean is None and spec.std is None else {})
-    metadata |= _get_timm_metadata(config) if (config := getattr(network, "pretrained_cfg", None)) else {}
-    classifier = Classifier(network, **_resolve_preprocessing(spec, metadata)[0])
-    classifier.class_groups = None if spec.class_map is None else ClassGroups(spec.class_map)
-    return classifier
-
-
 def _create_member(spec: ModelSpec, examples: Tensor) -> Classifier:
     """Create a classifier on the device of `examples`, around the caller's module or a loaded one."""
     if _get_shared_module(spec) is None:
-        return load_model(spec, examples, gradient=True).classifier.to(examples.device)
+        with full_float32(examples.device):
+            return load_model(spec, examples, gradient=True).classifier
     classifier = wrap_module(spec, (examples.shape[2], examples.shape[3]))
     network, classifier.network = classifier.network, nn.Identity()
     classifier.to(examples.device)  # The caller's module stays where it is.

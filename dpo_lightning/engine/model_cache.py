@@ -13,6 +13,7 @@ from dpo_lightning.acceleration import accelerate, full_float32
 from dpo_lightning.acceleration.memory import create_chunker
 from dpo_lightning.acceleration.precision import resolve_precision
 from dpo_lightning.core.chunking import Chunker, is_out_of_memory
+from dpo_lightning.models.factory import NetworkCache
 from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.victims import is_cpu_only
 from dpo_lightning.models.zoo import load_with_fingerprint
@@ -82,9 +83,13 @@ class CachedModel:
     `clean_scores` holds its scores on whole sets of clean images, under keys that `ZooScorer` creates.
     """
 
-    def __init__(self, spec: ModelSpec, probe_images: Tensor, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, probe_images: Tensor, device: torch.device, networks: NetworkCache | None = None
+    ) -> None:
         with full_float32(device):
-            loaded = load_with_fingerprint(spec, probe_images)
+            loaded = load_with_fingerprint(
+                spec, probe_images.to(device), build=(networks or NetworkCache()).pop_network
+            )
         self.spec, self.probe_images, self.metadata = spec, probe_images, loaded.metadata
         is_fixed = is_cpu_only(loaded.classifier.network)
         self.device = torch.device("cpu") if is_fixed else device
@@ -93,8 +98,10 @@ class CachedModel:
         self._classifier = loaded.classifier
         # The rewrites are verified on deterministic logits.
         is_plain = not is_fixed and not self.metadata.keys() & {"output", "randomized"}
-        self._can_accelerate = is_plain and getattr(self._classifier, "returns_plain_logits", True)
+        self._can_accelerate = is_plain
         self._is_resident = False
+        if not fits_on_device(self._classifier, self.device):
+            self._classifier.cpu()
         self._mixed: MixedPrecisionClassifier | None = None
         if is_plain and spec.library in FLOAT16_LIBRARIES and resolve_precision(None, self.device) == "float16":
             self._mixed, self.chunker = MixedPrecisionClassifier(self._classifier), Chunker(2 * self.chunker.size)
@@ -122,6 +129,7 @@ class ModelCache:
     """Loads each zoo model once for all its defences. Runs on the same device can share a cache."""
 
     def __init__(self, device: torch.device) -> None:
+        self.networks = NetworkCache()
         self._device = device
         self._models: list[CachedModel] = []
 
@@ -131,5 +139,5 @@ class ModelCache:
         for model in self._models:
             if model.spec == spec and torch.equal(model.probe_images, probe_images):
                 return model
-        self._models.append(CachedModel(spec, probe_images, self._device))
+        self._models.append(CachedModel(spec, probe_images, self._device, self.networks))
         return self._models[-1]

@@ -1,5 +1,7 @@
 """Victims that are opaque functions on the CPU: callables, ONNX files and `torch.export` files."""
 
+from __future__ import annotations
+
 import hashlib
 import io
 import json
@@ -7,14 +9,18 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.models.outputs import OUTPUT_KEYS, extract_values
+from dpo_lightning.models.classifier import ANY_BATCH_SIZE
+from dpo_lightning.models.libraries import import_extra
+from dpo_lightning.models.preprocessing import NetworkWithMetadata, parse_channel_values
+
+if TYPE_CHECKING:
+    from dpo_lightning.models.spec import ModelSpec
 
 ONNX_DTYPES = {
     "tensor(float)": torch.float32,
@@ -56,31 +62,38 @@ def _hash_files(paths: Iterable[Path]) -> str:
     return hasher.hexdigest()[:16]
 
 
-def _adapt_batch_size(function: Callable[[Tensor], Any], minimum: int, maximum: int) -> Callable[[Tensor], Tensor]:
-    """Wrap a function that accepts `minimum` to `maximum` images, by splitting and padding the batch."""
-
-    def run_chunk(images: Tensor) -> Tensor:
-        rows = torch.arange(max(minimum, len(images))).clamp(max=len(images) - 1)
-        return extract_values(function(images[rows]), len(rows))[: len(images)]
-
-    return lambda images: torch.cat([run_chunk(chunk) for chunk in images.split(min(maximum, len(images)))])
-
-
-def _get_input_metadata(path: Path, shape: list[Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """Return the permutation from (B, C, H, W) to the input's layout, and its `channels` and `size` if fixed."""
-    if len(shape) != 4:
-        raise InputError(f"{path} must take images as (B, C, H, W) or (B, H, W, C), but its input is {shape}.")
+def _adapt_input(
+    spec: ModelSpec, function: Callable[[Tensor], Any], shape: list[Any], dtype: torch.dtype, metadata: dict[str, Any]
+) -> tuple[Callable[[Tensor], Any], dict[str, Any]]:
+    """Wrap a file's `function` to take floats, (B, C, H, W), and complete its `metadata` from its input's `shape`."""
+    if len(shape) != 4 or dtype not in ONNX_DTYPES.values():
+        raise InputError(
+            f"{spec.model} must take floating-point or uint8 images as (B, C, H, W) or (B, H, W, C), "
+            f"but its input is {dtype} of shape {shape}."
+        )
     lengths = [length if isinstance(length, int) else None for length in shape]
     is_channels_last = lengths[3] in (1, 3) and lengths[1] not in (1, 3)
     channels, height, width = (lengths[3], *lengths[1:3]) if is_channels_last else lengths[1:]
     if channels not in (1, 3, None):
-        raise InputError(f"{path} must take images with 1 or 3 channels, but its input is {shape}.")
-    metadata = {"channels": channels, "size": [height, width] if height and width else None}
-    return (0, 2, 3, 1) if is_channels_last else (0, 1, 2, 3), metadata
+        raise InputError(f"{spec.model} must take images with 1 or 3 channels, but its input is {shape}.")
+    for key, neutral_value in {"mean": 0, "std": 1}.items() if dtype == torch.uint8 else ():
+        value = metadata.setdefault(key, neutral_value) if getattr(spec, key) is None else getattr(spec, key)
+        if torch.tensor(value).ne(neutral_value).any():
+            raise InputError(
+                f"{spec.model} takes uint8 levels, which cannot hold images normalized with the {key} {value}. "
+                "Such a file normalizes inside: set mean 0 and std 1."
+            )
+
+    def convert_and_run(images: Tensor) -> Any:
+        images = (images * 255).round().clamp(0, 255) if dtype == torch.uint8 else images
+        return function((images.permute(0, 2, 3, 1) if is_channels_last else images).to(dtype).contiguous())
+
+    return convert_and_run, metadata | {"channels": channels, "size": [height, width] if height and width else None}
 
 
-def load_onnx(path: Path, onnxruntime: ModuleType) -> tuple[nn.Module, dict[str, Any]]:
+def load_onnx(spec: ModelSpec, filename: str) -> NetworkWithMetadata:
     """Load an ONNX file. Its metadata has the input's shape, and the `mean` and `std` in its `metadata_props`."""
+    path, onnxruntime = Path(filename), import_extra("onnxruntime", "onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # The attack needs the same cores.
@@ -89,22 +102,22 @@ def load_onnx(path: Path, onnxruntime: ModuleType) -> tuple[nn.Module, dict[str,
     if len(inputs) != 1 or inputs[0].type not in ONNX_DTYPES:
         description = ", ".join(f"{item.name}: {item.type}" for item in inputs)
         raise InputError(f"{path} must have one input, of floating-point or uint8 images, but has {description}.")
-    name, shape, dtype = inputs[0].name, inputs[0].shape, ONNX_DTYPES[inputs[0].type]
-    output_name = next((key for key in OUTPUT_KEYS if key in output_names), output_names[0])
-    permutation, metadata = _get_input_metadata(path, shape)
-    properties = session.get_modelmeta().custom_metadata_map
-    metadata |= {"mean": 0, "std": 1} if dtype == torch.uint8 else {}
-    metadata |= {key: json.loads(properties[key]) for key in ("mean", "std") if key in properties}
+    properties, shape = session.get_modelmeta().custom_metadata_map, inputs[0].shape
+    metadata: dict[str, Any] = {
+        key: parse_channel_values(key, json.loads(properties[key]))
+        for key in ("mean", "std")
+        if key in properties and getattr(spec, key) is None
+    }
+    if isinstance(shape[0], int) and shape[0] > 0:
+        metadata["batch_sizes"] = shape[0], shape[0]
 
-    def run_session(images: Tensor) -> Any:
-        images = (images * 255).round().clamp(0, 255) if dtype == torch.uint8 else images
-        return session.run([output_name], {name: images.to(dtype).permute(permutation).contiguous().numpy()})[0]
+    def run_session(images: Tensor) -> dict[str, Any]:
+        return dict(zip(output_names, session.run(None, {inputs[0].name: images.numpy()}), strict=True))
 
+    function, metadata = _adapt_input(spec, run_session, shape, ONNX_DTYPES[inputs[0].type], metadata)
     content = path.read_bytes()
     data_files = {content[match.end() : match.end() + ord(match[1])] for match in ONNX_EXTERNAL_DATA.finditer(content)}
     file_hash = _hash_files([path, *(path.parent / data_file.decode() for data_file in sorted(data_files))])
-    is_fixed = isinstance(shape[0], int) and shape[0] > 0
-    function = _adapt_batch_size(run_session, shape[0], shape[0]) if is_fixed else run_session
     return OpaqueNetwork(function, file_hash), metadata
 
 
@@ -128,9 +141,9 @@ def _reject_pickled_objects(path: Path) -> None:
                 )
 
 
-def load_exported_program(path: Path) -> tuple[nn.Module, dict[str, Any]]:
+def load_program(spec: ModelSpec, filename: str) -> NetworkWithMetadata:
     """Load a file of `torch.export.save`. Its metadata has the input's shape."""
-    _reject_pickled_objects(path)
+    _reject_pickled_objects(path := Path(filename))
     from torch.export.passes import move_to_device_pass
 
     with path.open("rb") as file:
@@ -139,11 +152,10 @@ def load_exported_program(path: Path) -> tuple[nn.Module, dict[str, Any]]:
     if len(names) != 1:
         raise InputError(f"{path} must have one input, the images, but has {len(names)}.")
     example = next(node.meta["val"] for node in program.graph.nodes if node.name == names[0])
-    permutation, metadata = _get_input_metadata(path, list(example.shape))
     minimum = maximum = example.shape[0]
     if not isinstance(minimum, int):
         bounds = program.range_constraints[minimum.node.expr]
-        minimum, maximum = int(bounds.lower), int(min(bounds.upper, 2**31))
-    module, dtype = program.module(), example.dtype
-    function = _adapt_batch_size(lambda x: module(x.to(dtype).permute(permutation)), minimum, maximum)
+        minimum, maximum = int(bounds.lower), int(min(bounds.upper, ANY_BATCH_SIZE[1]))
+    metadata = {"batch_sizes": (minimum, maximum)}
+    function, metadata = _adapt_input(spec, program.module(), list(example.shape), example.dtype, metadata)
     return OpaqueNetwork(function, _hash_files([path])), metadata

@@ -15,26 +15,49 @@ OUTPUT_KEYS = (
     *("logits", "logit", "out", "output", "probabilities", "probs", "scores"),
     *("labels", "label", "predictions", "prediction"),
 )
-"""The keys of a dict that hold the output, in order of precedence."""
+"""The names of the output to read, among those of a dict or an ONNX file, in order of precedence."""
 PROBABILITY_SUM_TOLERANCE = 0.05
 """It covers probabilities that are quantized, or rounded to two decimals."""
 
 
-def _unwrap_output(output: Any, image_count: int) -> Any:
+def list_outputs(output: Any, image_count: int) -> dict[Any, Any]:
+    """Return the parts of a container by key or index. A tensor or a list with an item for each image has none."""
     if isinstance(output, Mapping):
-        keys = [key for key in OUTPUT_KEYS if key in output] or list(output)
-        if len(keys) != 1 and not set(keys) & set(OUTPUT_KEYS):
-            raise InputError(f"its dict has the keys {keys}, and needs one of {', '.join(OUTPUT_KEYS)}")
-        return _unwrap_output(output[keys[0]], image_count)
-    output = getattr(output, "logits", output)
-    if isinstance(output, tuple | list) and len(output):
-        dimension_count = getattr(output[0], "ndim", 0)
-        is_per_image = len(output) == image_count and dimension_count < (2 if isinstance(output, list) else 1)
-        if is_per_image:
-            return [_unwrap_output(item, 0) if isinstance(item, Mapping) else item for item in output]
-        if dimension_count or isinstance(output[0], Mapping):
-            return output[0]
-    return output
+        return dict(output)
+    if hasattr(output, "logits"):
+        return {"logits": output.logits}
+    if not isinstance(output, tuple | list) or not output:
+        return {}
+    dimension_count = getattr(output[0], "ndim", 0)
+    is_per_image = len(output) == image_count and dimension_count < (2 if isinstance(output, list) else 1)
+    return {} if is_per_image or not (dimension_count or isinstance(output[0], Mapping)) else dict(enumerate(output))
+
+
+def find_output_name(outputs: Mapping[Any, Any], requested_name: Any = None, output_count: int | None = None) -> Any:
+    """Return the key of the part to read, in a result of `list_outputs`.
+
+    That is a name in `OUTPUT_KEYS`, or the only part. A tuple's first part is read unless another has rows of a
+    different width, and its own width is not `output_count`: it could then be an embedding.
+
+    Raises:
+        InputError: If the choice is ambiguous, or `requested_name` is set. The message is a clause.
+    """
+    shapes = {name: tuple(getattr(value, "shape", ())) for name, value in outputs.items()}
+    names = [name for name in OUTPUT_KEYS if name in outputs]
+    first_name, widths = next(iter(outputs)), {shape[1] for shape in shapes.values() if len(shape) == 2}
+    if len(outputs) == 1 or (first_name == 0 and (len(widths) < 2 or shapes[0][1:] in ((), (output_count,)))):
+        names.append(first_name)
+    if names and requested_name is None:
+        return names[0]
+    listing = ", ".join(f"{name} of shape {shape}" if shape else str(name) for name, shape in shapes.items())
+    raise InputError(f"it has the outputs {listing}. Set its `output_name` to the one that holds the classes' scores")
+
+
+def _unwrap_output(output: Any, image_count: int) -> Any:
+    if outputs := list_outputs(output, image_count):
+        return _unwrap_output(outputs[find_output_name(outputs)], image_count)
+    is_list = isinstance(output, tuple | list)
+    return [_unwrap_output(item, 0) if isinstance(item, Mapping) else item for item in output] if is_list else output
 
 
 def _to_tensor(value: Any) -> Tensor:

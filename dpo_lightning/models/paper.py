@@ -1,4 +1,4 @@
-"""The paper's models and tuned values, read from `paper.yaml`."""
+"""The named groups of models, and the paper's models and tuned values from `paper.yaml`."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,13 @@ from dpo_lightning.core.transforms import Transform
 from dpo_lightning.exceptions import InputError
 
 PAPER: dict[str, Any] = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
+GROUPS: dict[str, list[str]] = {
+    "compact_validation": ["efficientnet_b0.ra_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k"],
+    "compact_test": ["resnet18.a1_in1k", "convnext_base.fb_in22k_ft_in1k"],
+    "none": [],
+    **PAPER["surrogates"],
+    **PAPER["zoos"],
+}
 
 
 def paper_values(transform: type[Transform], surrogate: str, column: str) -> dict[str, float]:

@@ -27,6 +27,7 @@ def seed_global_generators(*key: int | str, device: torch.device | None = None) 
         np.random.set_state(numpy_state)
 
 
-def get_generator_states() -> bytes:
-    """Return the states of the global generators on the CPU. They change with every draw."""
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def get_generator_states(device: torch.device) -> bytes:
+    """Return the states of the global generators on the CPU and on `device`. They change with every draw."""
+    device_state = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).numpy()
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), device_state))

@@ -1,8 +1,6 @@
 """Inspection of victims, which may return any form of output, be randomized, or depend on the batch."""
 
 import re
-from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.models.classifier import Classifier, VictimClassifier
+from dpo_lightning.models.classifier import VictimClassifier
 from dpo_lightning.models.exported import OpaqueNetwork
-from dpo_lightning.models.fingerprint import WeightRecorder, create_identity_images, summarize_identity
-from dpo_lightning.models.outputs import convert_to_logits, infer_output_kind
+from dpo_lightning.models.outputs import infer_output_kind
 from dpo_lightning.models.seeding import get_generator_states, seed_global_generators
 from dpo_lightning.models.spec import ModelSpec
 
@@ -50,18 +47,19 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 def _compute_seeded_values(victim: VictimClassifier, images: Tensor) -> tuple[Tensor, bool]:
     """Return the network's numbers under a fixed seed, and whether it drew from a global generator."""
-    with seed_global_generators("probe"):
-        states = get_generator_states()
-        return victim.compute_values(images.clone()), get_generator_states() != states
+    device = victim.mean.device
+    with seed_global_generators("probe", device=device):
+        states = get_generator_states(device)
+        return victim.compute_values(images.clone()).cpu(), get_generator_states(device) != states
 
 
 @torch.no_grad()
-def inspect_victim(spec: ModelSpec, victim: VictimClassifier, examples: Tensor) -> tuple[int, dict[str, Any]]:
+def inspect_victim(spec: ModelSpec, victim: VictimClassifier, examples: Tensor) -> dict[str, Any]:
     """Run a victim on two `examples`, and set the attributes that describe its output.
 
     Returns:
-        The number of classes, and the metadata that differs from a deterministic model of logits. `output` is the
-        `OutputKind`. `randomized` is `seeded` if the global generators determine the output, and else `unseeded`.
+        The metadata that differs from a deterministic model of logits. `output` is the `OutputKind`.
+        `randomized` is `seeded` if the global generators determine the output, and else `unseeded`.
 
     Raises:
         InputError: If the output is invalid. The message is a clause.
@@ -72,7 +70,7 @@ def inspect_victim(spec: ModelSpec, victim: VictimClassifier, examples: Tensor) 
     except InputError:
         raise
     except Exception:  # noqa: BLE001  # User code that handles a single image can raise any exception on a batch.
-        victim.is_per_image = True
+        victim.batch_sizes = victim.batch_sizes[0], 1
         values, is_randomized = _compute_seeded_values(victim, examples)
     images, is_batch_dependent = examples, not _are_close(values, single_values)
     if values.shape[1] == 1:
@@ -86,25 +84,6 @@ def inspect_victim(spec: ModelSpec, victim: VictimClassifier, examples: Tensor) 
         properties["randomized"] = "unseeded"
     elif is_randomized:
         properties["randomized"] = "seeded"
-    else:
-        victim.is_per_image |= is_batch_dependent
-        with suppress(Exception):  # `get_logits` fails on the containers that only a victim may return.
-            is_plain = not victim.is_per_image and not is_cpu_only(victim.network) and values.shape[1] > 1
-            victim.returns_plain_logits = is_plain and Classifier.compute_logits(victim, images).shape == values.shape
-    return convert_to_logits(values, victim.output_kind, victim.label_count).shape[1], properties
-
-
-@torch.no_grad()
-def identify_victim(victim: VictimClassifier, properties: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys of `compute_identity`, given the result of `inspect_victim`.
-
-    `behavior` is omitted if the output is not reproducible. For labels it is a projection of the predictions.
-    """
-    images, returns_labels = create_identity_images(), victim.output_kind == "labels"
-    images = create_label_probe_images(images) if returns_labels else images
-    with seed_global_generators("probe"), WeightRecorder(images) as recorder:
-        logits = victim(images)
-    identity = summarize_identity(encode_labels(logits) if returns_labels else logits, recorder.weights)
-    if properties.get("randomized") == "unseeded":
-        del identity["behavior"]
-    return identity
+    elif is_batch_dependent:
+        victim.batch_sizes = victim.batch_sizes[0], 1
+    return properties

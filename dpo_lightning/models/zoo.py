@@ -126,13 +126,13 @@ def _probe_model(model: LoadedModel, examples: Tensor, gradient: bool) -> dict[s
         return {"probes": probes, "response": fingerprint_tensor(model.classifier(examples).nan_to_num(neginf=0))}
 
 
-def load_with_fingerprint(spec: ModelSpec, examples: Tensor, gradient: bool = False) -> LoadedModel:
-    """Call `load_model`, and add the keys of `compute_identity` to the model's metadata.
+def load_with_fingerprint(spec: ModelSpec, examples: Tensor, gradient: bool = False, **options: Any) -> LoadedModel:
+    """Call `load_model`, and add its `identity` to the model's metadata.
 
     The weights do not identify a user-defined model, because its code can change. Its metadata also gets `source`,
     `probes`, and its `response` to `examples`, which is what format 1 stored. The hash of a file covers its code.
     """
-    model = load_model(spec, examples, gradient)
+    model = load_model(spec, examples, gradient, **options)
     metadata, network = model.metadata, model.classifier.network
     metadata |= model.identity
     if spec.library not in ("import", "object"):

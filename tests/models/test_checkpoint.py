@@ -12,13 +12,19 @@ import tiny
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 from safetensors.torch import save_file
+from torch import nn
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.models.checkpoint import load_checkpoint
+from dpo_lightning.models.checkpoint import Checkpoint
+from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.validation import load_model
 from dpo_lightning.models.zoo import Zoo
 
 STATE = tiny.Net(seed=3).state_dict()
+
+
+def load_checkpoint(network, path, ema=True):
+    Checkpoint(path, ema).load_weights(network)
 
 
 def add_prefix(prefix):
@@ -89,7 +95,11 @@ def test_load_checkpoint_executes_no_code(tmp_path):
         ({"module.patterns": STATE["patterns"]}, r'Missing key\(s\) in state_dict: "kernel"'),
         (STATE | {"bias": torch.ones(4)}, 'Unexpected key.*"bias"'),
         (tiny.Net(classes=5).state_dict(), "`classes`.*size mismatch"),
-        (add_prefix("model.") | add_prefix("teacher."), "more than once, under 'model.' and 'teacher.'"),
+        (
+            add_prefix("model.") | tiny.Net(4).state_dict(prefix="teacher."),
+            "more than once, under 'model.' and 'teacher.'",
+        ),
+        (STATE | tiny.Net(4).state_dict(prefix="module."), "more than once, under '' and 'module.'"),
         (add_prefix("backbone.") | {"head.weight": torch.ones(4, 4)}, "layers outside 'backbone.'.*head.weight"),
         (tiny.Net(), r"torch.save\(model.state_dict"),
         ({0: torch.ones(1)}, "contains no state dict"),
@@ -172,3 +182,121 @@ def test_stored_member_reloads_the_weights_that_its_run_scored(tmp_path):
         (member,) = Zoo.restore_members([("test", config)])
         network = load_model(member.spec, tiny.create_images(2)[0] / 255).classifier.network
         torch.testing.assert_close(network.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda module: torch.compile(module, backend="eager"), nn.DataParallel])
+def test_load_checkpoint_ignores_wrapper_of_submodule(tmp_path, wrap):
+    torch.save(nn.Sequential(wrap(tiny.Net(3)), nn.BatchNorm1d(4)).state_dict(), tmp_path / "w.pt")
+    for network in (nn.Sequential(module, nn.BatchNorm1d(4)) for module in (tiny.Net(), wrap(tiny.Net()))):
+        load_checkpoint(network, tmp_path / "w.pt")
+        assert torch.equal(next(network.parameters()), STATE["patterns"])
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        add_prefix("model.") | add_prefix("teacher."),
+        add_prefix("model.") | add_prefix("model._orig_mod."),
+        STATE | add_prefix("module."),
+        {f"model.{key}": value for key, value in STATE.items()} | {"stem.weight": STATE["kernel"]},
+    ],
+)
+def test_load_checkpoint_accepts_equal_copies_and_aliases(tmp_path, state):
+    torch.save(state, tmp_path / "w.pt")
+    assert_loads(tmp_path / "w.pt")
+
+
+IMAGES = tiny.create_images(4)[0] / 255
+
+
+class GainNet(tiny.Net):
+    def __init__(self, gain=1, classes=4, seed=0):
+        super().__init__(seed, classes)
+        self.gain = gain
+
+    def forward(self, images):
+        return super().forward(self.gain * images)
+
+
+class LightningNet(lightning.LightningModule):
+    def __init__(self, gain=1, classes=4, data=None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.model = GainNet(gain, classes, seed=3)
+
+    def forward(self, images):
+        return self.model(images)
+
+
+class KeywordLightningNet(lightning.LightningModule):
+    """Creates its network late, and stores an attribute outside its state dict."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.save_hyperparameters()
+        self.offset = 0
+
+    def configure_model(self):
+        self.model = GainNet(self.hparams.get("gain", 1))
+
+    def on_save_checkpoint(self, checkpoint):
+        self.configure_model()
+        checkpoint.update(offset=0.5, state_dict=self.state_dict())
+
+    def on_load_checkpoint(self, checkpoint):
+        self.offset = checkpoint["offset"]
+
+    def forward(self, images):
+        return self.model(images + self.offset)
+
+
+class ConfigLightningNet(lightning.LightningModule):
+    def __init__(self, config=None):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.model = GainNet(self.hparams.get("gain", 1))
+
+    def forward(self, images):
+        return self.model(images)
+
+
+def save_module(module, directory):
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, default_root_dir=directory)
+    trainer.strategy.connect(module)
+    trainer.save_checkpoint(directory / "last.ckpt")
+    return directory / "last.ckpt"
+
+
+def compute_logits(model, checkpoint, **args):
+    return load_model(ModelSpec(model, checkpoint, size=16, mean=0, std=1, args=args), IMAGES).classifier(IMAGES)
+
+
+@pytest.mark.parametrize(
+    "create_module",
+    [
+        lambda: LightningNet(gain=-2, classes=3, data=Path("photos")),
+        lambda: KeywordLightningNet(gain=-2),
+        lambda: ConfigLightningNet({"gain": -2}),
+    ],
+)
+def test_lightning_checkpoint_gives_the_model_of_load_from_checkpoint(tmp_path, create_module):
+    module = create_module()
+    path = save_module(module, tmp_path)
+    expected = type(module).load_from_checkpoint(path, weights_only=False)(IMAGES)
+    torch.testing.assert_close(compute_logits(f"{__name__}:{type(module).__name__}", path), expected)
+
+
+def test_hyperparameters_reach_an_inner_network_and_yield_to_args(tmp_path):
+    path = save_module(module := LightningNet(gain=-2), tmp_path)
+    torch.testing.assert_close(compute_logits(f"{__name__}:GainNet", path), module(IMAGES))
+    torch.testing.assert_close(compute_logits(f"{__name__}:GainNet", path, gain=1), tiny.Net(3)(IMAGES))
+
+
+def test_hyperparameter_object_is_rejected_until_args_replace_it(tmp_path):
+    content = torch.load(path := save_module(module := LightningNet(), tmp_path))
+    content["hyper_parameters"]["data"] = [Namespace(creator=FileCreator(tmp_path / "ran"))]
+    torch.save(content, path)
+    with pytest.raises(InputError, match="hyperparameters data as objects.*Set them in `args`"):
+        compute_logits(f"{__name__}:LightningNet", path)
+    torch.testing.assert_close(compute_logits(f"{__name__}:LightningNet", path, data=None), module(IMAGES))
+    assert not (tmp_path / "ran").exists()

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from dpo_lightning.downloads import get_cache_directory
-from dpo_lightning.models.factory import import_robustbench_utils
+from dpo_lightning.models.libraries import import_robustbench_utils
 from dpo_lightning.models.spec import GROUPS, parse_models
 from dpo_lightning.models.validation import load_model
 

@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 import timm
 import tiny
@@ -55,6 +56,8 @@ def test_parse_models_labels_module_by_class():
         ({"model": "resnet18", "args": None}, "args are a mapping"),
         ({"model": "ens_cnns", "name": "custom"}, "several models"),
         ({"model": "resnet18", "ema": "no"}, "ema must be true or false"),
+        ({"model": "resnet18", "std": "1/0"}, "one number or three"),
+        ({"model": "resnet18", "channel_order": "grb"}, "must be rgb or bgr"),
         ("resnet18+blur", "no defence called blur"),
     ],
 )
@@ -71,16 +74,22 @@ def test_paper_zoos_have_eight_models_and_no_surrogate():
 @pytest.mark.parametrize("name", sorted({name for group in GROUPS.values() for name in group if ":" not in name}))
 def test_build_network_builds_every_named_timm_model(name, monkeypatch):
     create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create(name))
+
+    def create_on_meta_device(name, pretrained):
+        with torch.device("meta"):
+            return create(name)
+
+    monkeypatch.setattr(timm, "create_model", create_on_meta_device)
+    monkeypatch.setattr(torch.nn.Module, "cpu", lambda module: module)
     # Older releases of timm read stochastic depth's rates with `item`, which a meta tensor does not support.
     linspace = torch.linspace
     monkeypatch.setattr(torch, "linspace", lambda *args, **kwargs: linspace(*args, **kwargs | {"device": "cpu"}))
     (spec,) = parse_models(name)
+    network, metadata = build_network(spec)
     with torch.device("meta"), torch.no_grad():
-        network, metadata = build_network(spec)
         assert Classifier(network, **metadata).eval()(torch.empty(2, 3, 224, 224)).shape == (2, 1000)
     is_299_pixels = name.startswith(("xception71", "inception"))
-    assert (spec.label, metadata["size"]) == (name, 299 if is_299_pixels else 224)
+    assert (spec.label, metadata["size"]) == (name, [299 if is_299_pixels else 224] * 2)
     assert metadata["mean"][0] == (0.5 if is_299_pixels or name.startswith(("vit", "beit")) else 0.485)
 
 
@@ -107,3 +116,20 @@ def test_paper_values_match_table_2(shared):
                 if cell != "-"
             }
     assert PAPER["tuned"] == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("1/255", 1 / 255),
+        (["127.5/255", "1e-1", 1], [0.5, 0.1, 1]),
+        (np.array([0.1, 0.2, 0.3]), [0.1, 0.2, 0.3]),
+        (np.float32(0.5), 0.5),
+        (torch.tensor([0.5, 0.25, 1]).view(3, 1, 1), [0.5, 0.25, 1]),
+        ((np.float64(0.5),), [0.5]),
+    ],
+)
+def test_mean_and_std_may_be_fractions_or_arrays(value, expected):
+    (spec,) = parse_models({"model": "resnet18", "mean": value, "std": value, "size": np.array([32, 96])})
+    config = yaml.safe_load(yaml.safe_dump(spec.get_config()))
+    assert (config["mean"], config["std"], config["size"]) == (expected, expected, [32, 96])

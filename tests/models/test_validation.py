@@ -8,12 +8,14 @@ import tiny
 import torch
 import torchvision
 from torch import nn
+from torchvision.transforms.functional import to_pil_image
 
 from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import load_image_files
 from dpo_lightning.data.sources import list_source
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.models.factory import build_network
+from dpo_lightning.models.checkpoint import Checkpoint
+from dpo_lightning.models.factory import LOADERS, NetworkCache
 from dpo_lightning.models.spec import parse_models
 from dpo_lightning.models.validation import load_model
 
@@ -101,9 +103,14 @@ def test_load_model_requires_torchvision_version(name):
 def build_on_meta_device(model, directory, **fields):
     """Build the architecture and its metadata without allocating weights."""
     (spec,) = parse_models({"model": model, "checkpoint": save_weights(nn.Linear(1, 1), directory), **fields})
-    # Older releases of timm read stochastic depth's rates with `item`, which a meta tensor does not support.
-    with torch.device("meta"), patch.object(torch, "linspace", partial(torch.linspace, device="cpu")):
-        return build_network(spec)
+
+    def build_without_weights(checkpoint, build, args, class_parameter):
+        # Older releases of timm read stochastic depth's rates with `item`, which a meta tensor does not support.
+        with torch.device("meta"), patch.object(torch, "linspace", partial(torch.linspace, device="cpu")):
+            return build(**args)
+
+    with patch.object(Checkpoint, "build_network", build_without_weights):
+        return LOADERS[spec.library].load(spec, model.removeprefix("torchvision:"))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +131,7 @@ def build_on_meta_device(model, directory, **fields):
 )
 def test_build_network_reads_size_and_mean_from_metadata(tmp_path, model, size, mean):
     _, metadata = build_on_meta_device(model, tmp_path)
-    assert (metadata["size"], metadata["mean"][0]) == (size, mean)
+    assert (metadata["size"], metadata["mean"][0]) == ([size, size], mean)
 
 
 @pytest.mark.parametrize(("name", "auxiliary"), [("inception_v3", True), ("googlenet", False)])
@@ -138,7 +145,7 @@ def test_build_network_sets_inception_transform_input_from_version(tmp_path, nam
 
 def test_build_network_uses_size_of_torchvision_vit_version(tmp_path):
     network, metadata = build_on_meta_device("torchvision:vit_b_16/IMAGENET1K_SWAG_E2E_V1", tmp_path)
-    assert network.image_size == metadata["size"] == 384
+    assert (network.image_size, metadata["size"]) == (384, [384, 384])
 
 
 class TestHuggingFace:
@@ -148,9 +155,9 @@ class TestHuggingFace:
     def transformers(self):
         return pytest.importorskip("transformers")
 
-    def create_network(self, transformers, classes=3):
+    def create_network(self, transformers, classes=3, **settings):
         widths = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=classes, **widths)
+        config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=classes, **widths, **settings)
         return transformers.ViTForImageClassification(config)
 
     def save_processor(self, transformers, directory, **kwargs):
@@ -169,9 +176,71 @@ class TestHuggingFace:
         assert_same_logits(load_spec(f"hf:{tmp_path}", **self.PREPROCESSING), network, **self.PREPROCESSING)
         self.save_processor(transformers, tmp_path)
         assert_same_logits(load_spec(f"hf:{tmp_path}"), network, **self.PREPROCESSING)
-        self.save_processor(transformers, tmp_path, do_rescale=False)
-        with pytest.raises(InputError, match="has no metadata for mean and std"):
+
+    @pytest.mark.parametrize(
+        ("name", "settings"),
+        [
+            ("ViT", {"size": {"height": 32, "width": 96}}),
+            ("ViT", {"size": {"height": 32, "width": 32}, "do_rescale": False, "image_mean": [104, 117, 124]}),
+            ("ViT", {"size": {"height": 32, "width": 32}, "rescale_factor": 1 / 127.5, "do_normalize": False}),
+            ("MobileViT", {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}),
+            ("EfficientNet", {"size": {"height": 32, "width": 32}, "rescale_offset": True, "include_top": True}),
+            ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 1.0}),
+        ],
+    )
+    def test_logits_equal_those_behind_the_processor(self, transformers, tmp_path, name, settings):
+        config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3)
+        network = transformers.ResNetForImageClassification(config).eval()
+        processor = getattr(transformers, f"{name}ImageProcessor")(**settings)
+        for part in (network, processor):
+            part.save_pretrained(tmp_path)
+        shape = (3, 32, settings["size"].get("width", 32))
+        pixels = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        expected = processor(to_pil_image(pixels), return_tensors="pt")["pixel_values"]
+        loaded = load_spec(f"hf:{tmp_path}")
+        torch.testing.assert_close(
+            loaded.classifier.preprocess_images(pixels[None] / 255), expected, rtol=1e-4, atol=1e-3
+        )
+        assert loaded.metadata.get("channel_order") == ("bgr" if name == "MobileViT" else None)
+
+    def test_processor_that_pads_is_rejected_with_the_difference(self, transformers, tmp_path):
+        self.create_network(transformers).save_pretrained(tmp_path)
+        transformers.BitImageProcessor(size={"shortest_edge": 12}, crop_size=16).save_pretrained(tmp_path)
+        with pytest.raises(InputError, match=r"does more than resize.*turns a corner of the color \[.*Wrap the model"):
             load_spec(f"hf:{tmp_path}")
+
+    def test_greyscale_model_takes_its_processor(self, transformers, tmp_path):
+        network = self.create_network(transformers, num_channels=1).eval()
+        processor = transformers.ViTImageProcessor(size=16, image_mean=[0.1], image_std=[0.3])
+        for part in (network, processor):
+            part.save_pretrained(tmp_path)
+        expected = network(**processor(to_pil_image(IMAGES[0]).convert("L"), return_tensors="pt")).logits
+        torch.testing.assert_close(load_spec(f"hf:{tmp_path}").classifier(IMAGES[:1]), expected, rtol=0, atol=1e-2)
+
+    @pytest.mark.parametrize("is_alone", [False, True])
+    def test_load_model_accepts_checkpoint_of_save_pretrained(self, transformers, tmp_path, is_alone):
+        self.create_network(transformers).save_pretrained(tmp_path / "base")
+        self.save_processor(transformers, tmp_path / "base")
+        tuned = self.create_network(transformers, classes=5, **({} if is_alone else {"hidden_act": "relu"}))
+        tuned.save_pretrained(tmp_path / "tuned")
+        if is_alone:
+            (tmp_path / "tuned/config.json").unlink()
+        loaded = load_spec(f"hf:{tmp_path / 'base'}", checkpoint=tmp_path / "tuned/model.safetensors")
+        assert_same_logits(loaded, tuned, **self.PREPROCESSING)
+
+    @pytest.mark.parametrize(
+        ("edit", "message"),
+        [
+            (lambda state: state.pop("classifier.bias"), "no weights for classifier.bias"),
+            (lambda state: state.update({"adapter.weight": torch.ones(2, 2)}), "which lacks adapter.weight"),
+        ],
+    )
+    def test_load_model_rejects_checkpoint_with_other_keys(self, transformers, tmp_path, edit, message):
+        (network := self.create_network(transformers)).save_pretrained(tmp_path)
+        edit(state := network.state_dict())
+        torch.save(state, tmp_path / "tuned.pt")
+        with pytest.raises(InputError, match=message):
+            load_spec(f"hf:{tmp_path}", checkpoint=tmp_path / "tuned.pt", **self.PREPROCESSING)
 
     def test_load_model_accepts_checkpoint_with_other_class_count(self, transformers, tmp_path):
         self.create_network(transformers).save_pretrained(tmp_path)
@@ -302,3 +371,82 @@ def test_load_model_accepts_victim_without_gradient():
     assert load_spec(PostprocessedNet(lambda z: z.detach()), gradient=False, **NO_NORMALIZATION).classifier(
         IMAGES
     ).shape == (3, 4)
+
+
+@pytest.mark.parametrize("prefix", ["local-dir", "hf"])
+@pytest.mark.parametrize("shape", [(64, 64), (32, 96)])
+def test_directory_of_timm_has_its_metadata(tmp_path, prefix, shape):
+    if prefix == "hf":
+        pytest.importorskip("transformers")
+    settings = {"input_size": (3, *shape), "mean": (0.1, 0.2, 0.3), "std": (0.5, 0.6, 0.7)}
+    network = timm.create_model("test_resnet.r160_in1k", num_classes=3, pretrained_cfg_overlay=settings).eval()
+    timm.models.save_for_hf(network, tmp_path, safe_serialization=True)
+    images = torch.rand(2, 3, *shape, generator=torch.Generator().manual_seed(0))
+    expected = network(torchvision.transforms.functional.normalize(images, settings["mean"], settings["std"]))
+    for model in (f"{prefix}:{tmp_path}", network):
+        torch.testing.assert_close(load_spec(model).classifier(images), expected)
+
+
+@pytest.mark.parametrize(
+    ("args", "fields"),
+    [
+        ({"img_size": 32}, {"size": 32}),
+        ({"img_size": (32, 64)}, {"size": [32, 64]}),
+        ({"img_size": 32}, {"args": {"img_size": 32}}),
+        ({"img_size": 32, "in_chans": 1}, {"size": 32, "channels": 1}),
+    ],
+)
+def test_timm_vit_checkpoint_loads_at_its_own_input_shape(tmp_path, args, fields):
+    network = timm.create_model("test_vit", num_classes=3, **args).eval()
+    loaded = load_spec("test_vit.r160_in1k", checkpoint=save_weights(network, tmp_path), mean=0, std=1, **fields)
+    images = torch.rand(2, args.get("in_chans", 3), *network.patch_embed.img_size)
+    torch.testing.assert_close(loaded.classifier(images.expand(-1, 3, -1, -1)), network(images))
+
+
+def test_bgr_model_gets_flipped_channels_with_its_own_mean():
+    loaded = load_spec(tiny.Net(), size=16, mean=[0.1, 0.2, 0.3], std="1/255", channel_order="bgr")
+    expected = tiny.Net()((IMAGES[:, [2, 1, 0]] - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) * 255)
+    torch.testing.assert_close(loaded.classifier(IMAGES), expected, rtol=1e-4, atol=1e-3)
+    assert loaded.metadata["channel_order"] == "bgr"
+
+
+class UnregisteredTensorNet(tiny.Net):
+    def __init__(self):
+        super().__init__()
+        self.offset = torch.ones(3, 1, 1)
+
+    def forward(self, images):
+        return super().forward(images - self.offset)
+
+
+def test_unregistered_tensor_moves_with_the_classifier():
+    network = UnregisteredTensorNet()
+    classifier = load_spec(network, **NO_NORMALIZATION).classifier.to("meta")
+    assert classifier(IMAGES.to("meta")).shape == (3, 4)
+    assert network.offset.device.type == "cpu"
+
+
+def test_library_model_takes_one_forward_pass(tmp_path):
+    path, batch_sizes = save_weights(timm.create_model("test_resnet"), tmp_path), []
+
+    def record_batch_size(module, inputs):
+        if isinstance(module, timm.models.ResNet):
+            batch_sizes.append(len(inputs[0]))
+
+    with nn.modules.module.register_module_forward_pre_hook(record_batch_size):
+        for gradient in (False, True):
+            load_spec("test_resnet.r160_in1k", gradient, checkpoint=path, class_map=[0, 1])
+    assert batch_sizes == [2, 2]
+
+
+def test_common_size_builds_each_network_once(tmp_path, monkeypatch):
+    path, create, names = save_weights(timm.create_model("test_resnet"), tmp_path), timm.create_model, []
+    monkeypatch.setattr(timm, "create_model", lambda name, **args: names.append(name) or create(name, **args))
+    tagged = {"model": "test_resnet.r160_in1k", "checkpoint": path}
+    specs = parse_models([tagged, tagged | {"defence": "jpeg"}, tiny.create_spec(0, size=160), "victims:predict"])
+    cache = NetworkCache()
+    assert cache.find_common_size(specs) == 160
+    assert cache.find_common_size([*specs, *parse_models(tiny.create_spec(0))]) is None
+    assert cache.find_common_size(specs[3:]) is None
+    assert load_model(specs[0], IMAGES, build=cache.pop_network).metadata["size"] == 160
+    assert len(names) == 1

@@ -1,3 +1,4 @@
+import warnings
 import zipfile
 from functools import partial
 
@@ -80,7 +81,8 @@ def test_single_output_is_that_of_class_one(convert, fields):
         (lambda z: z[:, 0].sigmoid(), {}, "ambiguous. Set its `output`"),
         (lambda z: z, {"output": "probabilities"}, "returned the probability"),
         (lambda z: ["cat"] * len(z), {}, "labels as class indices"),
-        (lambda z: {"a": z, "b": z}, {}, "has the keys"),
+        (lambda z: {"a": z, "b": z}, {}, "has the outputs a of shape .*, b of shape .*Set its `output_name`"),
+        (lambda z: {"a": z}, {"output_name": "b"}, "has the outputs a of"),
         (lambda z: z * torch.nan, {}, "NaN"),
         (lambda z: z, {"gradient": True}, "A surrogate must be an nn.Module"),
     ],
@@ -290,3 +292,59 @@ def test_class_map_sums_probabilities():
 def test_invalid_class_map_is_refused(class_map):
     with pytest.raises(InputError, match="class_map"):
         load_victim(tiny.Net(), class_map=class_map, **PREPROCESSING)
+
+
+class EmbeddingNet(nn.Module):
+    """Returns an embedding of 8 values and the logits, in the container that `pack` creates."""
+
+    def __init__(self, pack=lambda embedding, logits: (embedding, logits)):
+        super().__init__()
+        self.body, self.head, self.pack = tiny.Net(3, classes=8), nn.Linear(8, 4), pack
+
+    def forward(self, images):
+        embedding = self.body(images.float())
+        return self.pack(embedding, self.head(embedding))
+
+
+def export_file(network, path, dtype=torch.float32):
+    example = (torch.zeros(2, 3, 16, 16, dtype=dtype),)
+    if path.suffix == ".pt2":
+        torch.export.save(torch.export.export(network, example), path)
+    else:
+        pytest.importorskip("onnxruntime")
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(network, example, path, output_names=["embedding", "class_logits"], dynamo=False)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("form", "name"), [("surrogate", 1), ("victim", 1), ("net.pt2", 1), ("net.onnx", "class_logits")]
+)
+def test_embedding_before_logits_is_rejected_until_output_is_named(tmp_path, form, name):
+    network, gradient = EmbeddingNet().eval(), form == "surrogate"
+    model = export_file(network, tmp_path / form) if "." in form else network
+    with pytest.raises(InputError, match=rf"shape \(\d, 8\), {name} of shape \(\d, 4\). Set its `output_name`"):
+        load_victim(model, gradient, size=16, mean=0, std=1)
+    loaded = load_victim(model, gradient, size=16, mean=0, std=1, output_name=name)
+    torch.testing.assert_close(loaded.classifier(IMAGES), network(IMAGES)[1])
+    assert (loaded.metadata["output_name"], loaded.metadata["classes"]) == (name, 4)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_logits_before_embedding_are_recognized_by_the_head(gradient):
+    network = EmbeddingNet(lambda embedding, logits: (logits, embedding))
+    loaded = load_victim(network, gradient, size=16, mean=0, std=1)
+    torch.testing.assert_close(loaded.classifier(IMAGES), network(IMAGES)[0])
+
+
+@pytest.mark.parametrize("filename", ["net.onnx", "net.pt2"])
+def test_uint8_file_gets_levels_and_rejects_normalization(tmp_path, filename):
+    network = EmbeddingNet().eval()
+    path = export_file(network, tmp_path / filename, torch.uint8)
+    name = "class_logits" if path.suffix == ".onnx" else 1
+    for fields in ({"mean": 0.5, "std": 0.5}, {"std": "1/255"}):
+        with pytest.raises(InputError, match="takes uint8 levels.*set mean 0 and std 1"):
+            load_victim(path, output_name=name, **fields)
+    for fields in ({}, {"mean": 0, "std": 1}):
+        logits = load_victim(path, output_name=name, **fields).classifier(IMAGES)
+        torch.testing.assert_close(logits, network(PIXELS)[1], rtol=1e-4, atol=1e-3)
