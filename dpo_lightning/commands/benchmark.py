@@ -1,16 +1,20 @@
 """`benchmark`: attacks × surrogates × seeds × gradient budgets, as one table for each surrogate."""
 
 import copy
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from dpo_lightning.commands.budget import fit_to_budget
 from dpo_lightning.commands.predict import run_predict
+from dpo_lightning.core.attack import Attack
 from dpo_lightning.data.sources import is_run_directory
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
@@ -21,10 +25,11 @@ from dpo_lightning.exceptions import InputError, format_bullet_list, format_coun
 from dpo_lightning.models.paper import PAPER
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.options.benchmark import AttackEntry, BenchmarkPlan, create_plan
-from dpo_lightning.reporting.benchmark import Benchmark, validate_benchmark_files, write_benchmark
-from dpo_lightning.reporting.benchmark_results import Series, compute_results
-from dpo_lightning.reporting.run import Run
-from dpo_lightning.runs.config import drop_default_options, get_attack_config, hash_config, to_serializable
+from dpo_lightning.reporting.benchmark import Benchmark, list_benchmark_files
+from dpo_lightning.reporting.export import validate_output_paths
+from dpo_lightning.reporting.refresh import refresh_benchmark
+from dpo_lightning.runs.benchmark_index import RowEntry, TableEntry, add_tables
+from dpo_lightning.runs.config import drop_default_options, get_attack_config, hash_config, strip_paths, to_serializable
 from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.identity import get_class_path
 
@@ -56,14 +61,24 @@ def _get_directory_name(model: TransferAttack, data: ImageData) -> str:
     """Name an attack's directory by its settings, so that a renamed or repeated attack finds its runs."""
     attack = model.attack
     settings = [
-        drop_default_options(get_attack_config(attack), attack),
+        strip_paths(drop_default_options(get_attack_config(attack), attack)),
         get_class_path(attack),
         model.target,
-        model.precision,
+        model.precision or "float32",
         data.get_config().get("tuned_on"),
     ]
-    transform = _to_filename(type(attack.transform).__name__)
-    return f"{transform}-T{attack.steps}-N{attack.copy_count}-{hash_config(settings)[:8]}"
+    name = _to_filename(type(attack.transform if isinstance(attack, Attack) else attack).__name__)
+    counts = f"-T{attack.steps}-N{attack.copy_count}" if isinstance(attack, Attack) else ""
+    return f"{name}{counts}-{hash_config(settings)[:8]}"
+
+
+def _get_default_output(data: ImageData, zoo: Zoo) -> Path:
+    """Name a directory after the data and the zoo. Paths in the working directory count as relative, so it can move."""
+    data_config = {key: value for key, value in data.get_config().items() if key not in ("batch_size", "tuned_on")}
+    text = json.dumps(to_serializable([data_config, zoo.get_config()]))
+    texts = text, text.replace(json.dumps(os.path.join(os.getcwd(), ""))[1:-1], "")
+    absolute, relative = (Path(f"runs/benchmark-{hash_config(json.loads(item))[:8]}") for item in texts)
+    return absolute if absolute.exists() else relative
 
 
 def _resolve_output(plan: BenchmarkPlan) -> Path:
@@ -74,9 +89,7 @@ def _resolve_output(plan: BenchmarkPlan) -> Path:
             raise InputError(f"{count} different surrogates are called {key}. Set a `name` for each.")
     if not plan.zoo.members:
         raise InputError("benchmark needs a victim. Set --zoo.test.")
-    data_config = {key: value for key, value in data.get_config().items() if key not in ("batch_size", "tuned_on")}
-    default = f"runs/benchmark-{hash_config(to_serializable([data_config, plan.zoo.get_config()]))[:8]}"
-    output = Path(plan.output or default).expanduser()
+    output = Path(plan.output or _get_default_output(data, plan.zoo)).expanduser()
     if output.is_file() or is_run_directory(output):
         raise InputError(f"--output must be a directory for several runs, but {output} is a file or a single run.")
     is_directory_source = isinstance(data.source, str) and os.path.isabs(data.source) and os.path.isdir(data.source)
@@ -85,15 +98,17 @@ def _resolve_output(plan: BenchmarkPlan) -> Path:
             f"{output} is inside the data source {data.source}, where its plots would be listed as images. "
             "Choose another --output."
         )
-    validate_benchmark_files(output, keys)
+    validate_output_paths([*list_benchmark_files(output, keys), output / "runs" / keys[0] / "run.json"])
     return output
 
 
-def _fit_entry(entry: AttackEntry, plan: BenchmarkPlan, directory: Path, cache: RunCache) -> list[_Row]:
+def _fit_entry(
+    entry: AttackEntry, plan: BenchmarkPlan, directory: Path, cache: RunCache, device: torch.device
+) -> list[_Row]:
     """Return the entry's row at each budget."""
     images, rows = cache.load_images(entry.data).images, []
     surrogate = cache.load_surrogate(entry.model, images)
-    entry.model.attack.transform.prepare(images)
+    entry.model.attack.prepare(images, device)
     for budget in plan.budgets:
         model = copy.copy(entry.model)
         try:
@@ -112,9 +127,13 @@ def _select_distinct_rows(rows: Sequence[_Row]) -> list[_Row]:
     distinct: dict[Path, _Row] = {}
     for row in (row for row in rows if row.skip_reason is None):
         first = distinct.setdefault(row.directory, row)
-        if first.model.attack.components != row.model.attack.components:
+        # Only the components of an `Attack` can be compared. Any other attack may hold state that its config omits.
+        first_components, components = (
+            getattr(item.model.attack, "components", item.entry.name) for item in (first, row)
+        )
+        if first_components != components:
             raise InputError(
-                f"{first.entry.name} and {row.entry.name} have different components, but the same serialized "
+                f"{first.entry.name} and {row.entry.name} may be different attacks, but have the same serialized "
                 "settings. Give their classes different names, or a field that tells them apart."
             )
     return list(distinct.values())
@@ -127,10 +146,10 @@ def _run_table(
     directory: Path,
     cache: RunCache,
     overwrite: bool,
-) -> list[Series]:
+) -> list[RowEntry]:
     """Run or resume every cell of one surrogate. Collective."""
     with distributed.propagate_errors():
-        rows = [row for entry in entries for row in _fit_entry(entry, plan, directory, cache)]
+        rows = [row for entry in entries for row in _fit_entry(entry, plan, directory, cache, distributed.device)]
         cells = {
             row.directory / f"seed-{seed}": (row, seed) for row in _select_distinct_rows(rows) for seed in plan.seeds
         }
@@ -139,23 +158,24 @@ def _run_table(
         distributed.progress.write_message(f"Skipping {row.entry.name}{budget}. {row.skip_reason}")
     # Started runs come first: they supply the clean scores, and a conflict is reported before any new work.
     paths = distributed.run_on_rank_zero(lambda: sorted(cells, key=lambda path: not RunDirectory(path).has_manifest))
-    runs: dict[Path, Run] = {}
     for number, path in enumerate(paths, 1):
         row, seed = cells[path]
         distributed.progress.write_message(
             f"{directory.name}, run {number} of {len(paths)}: {row.entry.name}, seed {seed}."
         )
         model = copy.copy(row.model)
-        model.attack = replace(model.attack, seed=seed)
-        runs[path] = run_predict(distributed, model, row.entry.data, plan.zoo, path, cache, overwrite and "changed")
+        model.attack = model.attack.with_options(seed=seed)
+        run_predict(distributed, model, row.entry.data, plan.zoo, path, cache, overwrite and "changed")
     cache.release_surrogates()
     return [
-        Series(
+        RowEntry(
             name=row.entry.name,
             reference=row.entry.reference,
             budget=row.budget,
-            cost=row.model.attack.count_gradients(len(row.model.specs)),
-            runs=[] if row.skip_reason else [runs[row.directory / f"seed-{seed}"] for seed in plan.seeds],
+            planned_cost=row.model.attack.count_gradients(len(row.model.specs)),
+            runs=[]
+            if row.skip_reason
+            else [f"runs/{directory.name}/{row.directory.name}/seed-{seed}" for seed in plan.seeds],
             skip_reason=row.skip_reason,
         )
         for row in sorted(rows, key=lambda row: row.budget or 0)
@@ -170,19 +190,24 @@ def run_benchmark(plan: BenchmarkPlan, overwrite: bool = False) -> Benchmark:
         keys = distributed.run_on_rank_zero(
             lambda: sorted(tables, key=lambda key: not (output / "runs" / key).exists())
         )
-        series = {
+        rows = {
             key: _run_table(distributed, plan, tables[key], output / "runs" / key, cache, overwrite) for key in keys
         }
 
         def write_tables() -> Benchmark:
-            all_series = [item for items in series.values() for item in items]
-            if not any(item.runs for item in all_series):
-                reasons = dict.fromkeys(f"{item.name}: {item.skip_reason}" for item in all_series)
+            all_rows = [row for key in tables for row in rows[key]]
+            if not any(row["runs"] for row in all_rows):
+                reasons = dict.fromkeys(f"{row['name']}: {row['skip_reason']}" for row in all_rows)
                 raise InputError(f"No attack fits its surrogate and budget:{format_bullet_list(reasons)}")
             labels = {key: [spec.label for spec in entries[0].model.specs] for key, entries in tables.items()}
-            return write_benchmark(
-                output, {key: compute_results(labels[key], series[key], plan.rate, plan.notes) for key in tables}
+            add_tables(
+                output,
+                {
+                    key: TableEntry(surrogate=labels[key], rate=plan.rate, notes=plan.notes, grid=0, rows=rows[key])
+                    for key in tables
+                },
             )
+            return refresh_benchmark(output, list(tables))
 
         return distributed.run_on_rank_zero(write_tables)
 
@@ -205,8 +230,8 @@ def benchmark(
     """Compare attacks over surrogates, seeds and gradient budgets, and write a table for each surrogate.
 
     Args:
-        attacks: Each is a config's bundled name or path, an `Attack`, or a mapping with `config` and any of `name`,
-            `reference`, `scale`, `preset` and options such as `model.steps`.
+        attacks: Each is a config's bundled name or path, an attack object, or a mapping with `config` and any of
+            `name`, `reference`, `scale`, `preset` and options such as `model.steps`.
         surrogates: Each is a model, or a list for an ensemble. Unset means each attack's own.
         seeds: The seeds of the runs. Unset means 0.
         gradients: The budgets for one image, to which each attack is fitted. Unset means each attack's own cost.
@@ -225,6 +250,12 @@ def benchmark(
 
     Raises:
         InputError: If the settings, data or models are invalid, or `output` holds conflicting files.
+
+    Examples:
+        ```python
+        result = dpo.benchmark(["mi", "bsr"], seeds=[0, 1, 2], gradients=200, data=dpo.ImageData("nips17", limit=100))
+        print(result)
+        ```
     """
     options = {
         "attacks": attacks, "surrogates": surrogates, "seeds": seeds, "gradients": gradients, "reference": reference,

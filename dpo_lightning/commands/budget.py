@@ -7,6 +7,7 @@ from functools import partial
 from typing import Literal
 
 from dpo_lightning.core.attack import MAX_COPIES, MAX_STEPS, Attack
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.core.transforms import SIM
 from dpo_lightning.exceptions import InputError
 
@@ -16,17 +17,17 @@ def get_default_scale(attack: Attack) -> Literal["steps", "copies"]:
     return "steps" if attack.copy_count == 1 or type(attack.transform) is SIM else "copies"
 
 
-def fit_to_budget(
-    attack: Attack,
+def fit_to_budget[AttackType: BaseAttack](
+    attack: AttackType,
     gradients: int,
     member_count: int = 1,
     scale: Literal["steps", "copies"] | None = None,
     seeds: Sequence[int] = (0,),
-) -> Attack:
+) -> AttackType:
     """Return `attack` with the largest counts whose cost is at most `gradients`.
 
     Args:
-        attack: The attack as configured.
+        attack: The attack as configured. Only an `Attack` has counts to fit, and any other keeps its cost.
         gradients: The budget for one image, over all members of the surrogate.
         member_count: The number of those members.
         scale: `copies` fits N at the configured T, and then T at that N. `steps` fits only T. Unset means
@@ -36,6 +37,10 @@ def fit_to_budget(
     Raises:
         InputError: If one step costs more than `gradients`.
     """
+    if not isinstance(attack, Attack):
+        if (cost := attack.count_gradients(member_count)) > gradients:
+            raise InputError(f"It needs {cost:,} gradients.")
+        return attack
 
     def count_gradients(steps: int, copies: int) -> int:
         return max(
@@ -50,7 +55,7 @@ def fit_to_budget(
     if not (steps := bisect_right(candidates, gradients, key=partial(count_gradients, copies=copies))):
         raise InputError(f"It needs at least {count_gradients(1, copies):,} gradients.")
     # With fewer steps, a fixed step size would leave a part of ε unreachable.
-    reach, step_size = min(attack.budget, attack.alpha * attack.steps), attack.step_size
-    if step_size is not None and attack.alpha * steps < reach * (1 - 1e-9):
-        step_size = reach / steps
+    max_distance, step_size = min(attack.budget, attack.alpha * attack.steps), attack.step_size
+    if step_size is not None and attack.alpha * steps < max_distance * (1 - 1e-9):
+        step_size = max_distance / steps
     return replace(attack, steps=steps, copies=copies, step_size=step_size)

@@ -118,16 +118,20 @@ def compute_paired_difference(first: ArrayLike, second: ArrayLike, *, comparison
     return Difference(mean, low, high, len(differences))
 
 
-def compute_rate_difference(first: np.ndarray, second: np.ndarray, mask: np.ndarray) -> Difference:
+def compute_rate_difference(
+    first: np.ndarray, second: np.ndarray, mask: np.ndarray, *, comparison_count: int = 1
+) -> Difference:
     """Return the difference of two results of `compute_mean_rate`, with its interval, paired by image.
 
     Args:
         first: Boolean outcomes, (models, images).
         second: Other outcomes of the same models and images.
         mask: The outcomes to include in both.
+        comparison_count: As in `compute_paired_difference`.
     """
     if not mask.any():
         return compute_paired_difference([], [])
     selection = np.ix_(mask.any(1), mask.any(0))
     weights = mask[selection] / mask[selection].mean(1, keepdims=True)
-    return compute_paired_difference((first[selection] * weights).mean(0), (second[selection] * weights).mean(0))
+    scores = ((outcomes[selection] * weights).mean(0) for outcomes in (first, second))
+    return compute_paired_difference(*scores, comparison_count=comparison_count)

@@ -1,171 +1,245 @@
-"""A surrogate's benchmark results as text, Markdown and LaTeX."""
+"""One surrogate's part of a benchmark: its numbers, and their tables."""
 
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypedDict
 
-from rich.cells import cell_len
+import numpy as np
 
 from dpo_lightning.exceptions import format_count
-from dpo_lightning.reporting.benchmark_results import Estimate, RowResult, SurrogateResults
-from dpo_lightning.reporting.comparison import format_budget
-from dpo_lightning.reporting.export import escape_markdown, format_markdown
-from dpo_lightning.reporting.latex import format_float, wrap_fragment
+from dpo_lightning.metrics.intervals import Difference
+from dpo_lightning.reporting.comparison import (
+    Comparison,
+    Estimate,
+    Series,
+    Victim,
+    compute_difference,
+    estimate_rate,
+    find_mismatch,
+)
+from dpo_lightning.reporting.formatting import format_budget, format_iterations, get_effect_name
 from dpo_lightning.reporting.names import shorten_model_labels
-from dpo_lightning.reporting.tables import Table
+from dpo_lightning.reporting.run_tables import format_estimate
+from dpo_lightning.reporting.sections import create_sections
+from dpo_lightning.reporting.tables import Block, Table
+from dpo_lightning.runs.benchmark_index import TableEntry
 
 MAX_VICTIM_COLUMNS = 8
 """A table with more victims is divided by zoo."""
-MISSING = "n/a"
 
 
-def get_surrogate_name(results: SurrogateResults) -> str:
-    """Return the short names of the surrogate's models."""
-    return " + ".join(shorten_model_labels(results.labels).values())
+class BenchmarkRow(TypedDict):
+    """An attack's rate on one victim, or with `model` None on a zoo. Rates and differences are fractions.
+
+    `clean_rate` is the all-images rate without an attack: the clean error, unless the attack is targeted.
+    """
+
+    surrogate: str
+    attack: str
+    budget: int | None
+    zoo: str | None
+    model: str | None
+    white_box: bool
+    rate: float | None
+    sd: float | None
+    reference: str | None
+    difference: float | None
+    low: float | None
+    high: float | None
+    gradients: float | None
+    rms: float | None
+    steps: int | None
+    copies: int | None
+    step_size: float | None
+    epsilon: str | None
+    images: int
+    seeds: int
+    directory: str | None
+    note: str | None
+    clean_rate: float | None
 
 
-def _list_epsilons(results: SurrogateResults) -> list[str]:
-    return list(dict.fromkeys(format_budget(run.summary) for row in results.rows for run in row.series.runs))
+def get_mean_cost(series: Series) -> float:
+    """Return the mean number of gradients that an image cost."""
+    return float(np.mean([item.summary["gradients"] / item.summary["data"]["images"] for item in series.results]))
 
 
-def _format_estimate(estimate: Estimate | None) -> str:
-    if estimate is None:
-        return MISSING
-    return f"{100 * estimate.mean:.1f}" + ("" if estimate.sd is None else f" ± {100 * estimate.sd:.1f}")
+def _get_mean_rms(series: Series) -> float:
+    return float(np.mean([item.summary["perturbation"]["rms"] for item in series.results]))
 
 
-def _format_difference(row: RowResult, zoo: str, results: SurrogateResults) -> str:
-    if difference := row.differences.get(zoo):
-        return f"{100 * difference.difference:+.1f} ({100 * difference.low:+.1f} to {100 * difference.high:+.1f})"
-    if row.mismatch:
-        return f"not ranked: {row.mismatch}"
-    is_reference = zoo in row.means and any(other.reference == row.series.name for other in results.rows)
-    return "reference" if is_reference and row.reference is None else ""
+class SurrogateResults(Comparison):
+    """The attacks on one surrogate, each ranked against its reference at the same budget.
 
+    Attributes:
+        entry: The table's entry in the index.
+        name: The surrogate's short name.
+        references: The name of each series' reference, if it has one.
+        rankings: By series and zoo, the difference from that reference, or why there is none.
+    """
 
-def _create_attack_columns(results: SurrogateResults) -> list[tuple[str, list[str]]]:
-    rows = results.rows
-    summaries = [row.series.runs[0].summary if row.series.runs else None for row in rows]
-    columns = [("Attack", [row.series.name for row in rows])]
-    if len({row.series.budget for row in rows}) > 1:
-        columns.append(("Budget", [str(row.series.budget) for row in rows]))
-    if len(_list_epsilons(results)) > 1:
-        columns.append(("ε", [format_budget(summary) if summary else MISSING for summary in summaries]))
-    if len({row.reference for row in rows} - {None}) > 1:
-        columns.append(("Reference", [row.reference or "" for row in rows]))
-    return [
-        *columns,
-        ("T × N", ["{steps} × {copies}".format_map(item["attack"]) if item else MISSING for item in summaries]),
-        (
-            "Gradients",
-            [MISSING if row.gradients is None else f"{row.gradients:.1f}".removesuffix(".0") for row in rows],
-        ),
-        ("RMS", [MISSING if row.rms is None else f"{row.rms:.1f}" for row in rows]),
-    ]
+    def __init__(self, entry: TableEntry, series: Sequence[Series]) -> None:
+        super().__init__(series)
+        self.entry, self.name = entry, " + ".join(shorten_model_labels(entry["surrogate"]).values())
+        self.victims = list(filter(self.is_shared, self.victims))
+        self.zoos = {victim.zoo: self.zoos[victim.zoo] for victim in self.victims}
+        self.image_count = len(self.results[0].images) if self.results else 0
+        finished = {(item.name, item.budget): item for item in series if item.results}
+        default = None if any(item.reference for item in series) else next((name for name, _ in finished), None)
+        names = {item: item.reference or default for item in finished.values()}
+        self.references = {item: name for item, name in names.items() if name and name != item.name}
+        self.rankings: dict[tuple[Series, str], Difference | str] = {}
+        pairs = []
+        for item, name in self.references.items():
+            for zoo in (zoo for zoo, victims in self.zoos.items() if self.estimate(item, victims)):
+                if (reference := finished.get((name, item.budget))) is None:
+                    self.rankings[item, zoo] = "not ranked: no reference"
+                elif mismatch := find_mismatch(item, reference):
+                    self.rankings[item, zoo] = f"not ranked: {mismatch.label}"
+                else:
+                    pairs.append((item, reference, zoo))
+        self.comparison_count = len(pairs)
+        for item, reference, zoo in pairs:
+            difference = compute_difference(item, reference, self.zoos[zoo], entry["rate"], len(pairs))
+            mismatch = find_mismatch(item, reference, difference)
+            self.rankings[item, zoo] = f"not ranked: {mismatch.label}" if mismatch else difference
 
+    def estimate(self, series: Series, victims: Sequence[Victim]) -> Estimate | None:
+        """Return the table's rate for `series`, averaged over `victims`."""
+        return estimate_rate(series.results, victims, self.entry["rate"])
 
-def _create_table(results: SurrogateResults, zoos: Sequence[str], title: str, means_first: bool = False) -> Table:
-    rows, columns = results.rows, _create_attack_columns(results)
-    names = shorten_model_labels([victim.label for victim in results.victims])
-    for zoo in zoos:
-        victims, suffix = [victim for victim in results.victims if victim.zoo == zoo], f", {zoo}" * (len(zoos) > 1)
-        victim_columns, mean_columns = [], []
-        for victim in victims:
-            name = names[victim.label] + ("*" if victim.white_box else "" if victim.in_mean else " (duplicate)")
-            victim_columns.append((name, [_format_estimate(row.rates.get(victim)) for row in rows]))
-        if any(victim.in_mean for victim in victims):
-            mean_columns.append((f"Mean{suffix}", [_format_estimate(row.means.get(zoo)) for row in rows]))
-            if any(row.reference for row in rows):
-                mean_columns.append((f"Δ{suffix}", [_format_difference(row, zoo, results) for row in rows]))
-        columns += mean_columns + victim_columns if means_first else victim_columns + mean_columns
-    return Table(
-        title, [name for name, _ in columns], [list(cells) for cells in zip(*(c for _, c in columns), strict=True)]
-    )
+    def get_rate_name(self) -> str:
+        """Return the name of the table's rate."""
+        is_success = self.entry["rate"] == "success"
+        return "all-images success rate" if is_success else get_effect_name(self.results[0].summary)
 
+    def _create_row(self, series: Series, output: Path) -> BenchmarkRow:
+        """Return the fields that all victims share."""
+        row = BenchmarkRow(
+            surrogate=" + ".join(self.entry["surrogate"]), attack=series.name, budget=series.budget, zoo=None,
+            model=None, white_box=False, rate=None, sd=None, reference=None, difference=None, low=None, high=None,
+            gradients=None, rms=None, steps=None, copies=None, step_size=None, epsilon=None, images=self.image_count,
+            seeds=len(series.results), directory=None, note=series.skip_reason, clean_rate=None,
+        )  # fmt: skip
+        for first in series.results[:1]:
+            row["steps"], row["copies"], row["step_size"] = map(
+                first.summary["attack"].get, ("steps", "copies", "alpha")
+            )
+            row["gradients"], row["rms"] = get_mean_cost(series), _get_mean_rms(series)
+            row["epsilon"] = format_budget(first.summary)
+            row["directory"] = first.runs[0].path.parent.relative_to(output).as_posix()
+        return row
 
-def _create_caption(results: SurrogateResults, zoos: Sequence[str]) -> str:
-    runs = next((row.series.runs for row in results.rows if row.series.runs), None)
-    if runs is None:
-        return f"No attack fits {get_surrogate_name(results)}."
-    target, epsilons = runs[0].summary["attack"]["target"], _list_epsilons(results)
-    budgets = {row.series.budget for row in results.rows}
-    settings = ["untargeted" if target is None else f"target={target}", format_count(results.image_count, "image")]
-    settings += [f"ε: {epsilons[0]}"] * (len(epsilons) == 1)
-    settings += [
-        f"a budget of {format_count(budget, 'gradient')}" for budget in budgets if budget and len(budgets) == 1
-    ]
-    subject = f"the {zoos[0]} zoo" if len(zoos) == 1 else f"the {', '.join(zoos[:-1])} and {zoos[-1]} zoos"
-    surrogate = get_surrogate_name(results)
-    sentences = [
-        f"{results.rate_name.capitalize()} (%) from {surrogate} to {subject} ({'; '.join(settings)}).",
-        f"Mean ± SD over {len(runs)} seeds." if len(runs) > 1 else "One seed.",
-    ]
-    if any(victim.white_box and victim.zoo in zoos for victim in results.victims):
-        sentences.append("* marks a white-box model, which the mean excludes.")
-    if count := results.comparison_count:
-        references = list(dict.fromkeys(row.reference for row in results.rows if row.reference))
-        correction = f", Bonferroni-corrected for {count} comparisons" * (count > 1)
-        sentences.append(
-            f"Δ is the mean's difference from {references[0] if len(references) == 1 else 'the reference'} in points, "
-            f"with a 95% interval paired by image{correction}."
-        )
-    return " ".join([*sentences, "Gradients are those spent on an image, and RMS is in 8-bit levels."])
+    def iterate_rows(self, output: Path) -> Iterator[BenchmarkRow]:
+        """Yield the rows of the CSV file of a benchmark in `output`."""
+        columns: list[tuple[str, list[Victim], Victim | None]] = [(item.zoo, [item], item) for item in self.victims]
+        columns += [(zoo, victims, None) for zoo, victims in self.zoos.items() if victims]
+        clean_rates = [self.estimate_clean_rate(victims).mean for _, victims, _ in columns]
+        for series in self.series:
+            shared = self._create_row(series, output)
+            if not series.results:
+                yield shared
+                continue
+            for (zoo, victims, victim), clean_rate in zip(columns, clean_rates, strict=True):
+                row = shared | {"zoo": zoo, "clean_rate": clean_rate}
+                row["rate"], row["sd"] = self.estimate(series, victims) or (None, None)
+                if victim:
+                    row["model"], row["white_box"] = victim.label, victim.is_white_box
+                elif isinstance(ranking := self.rankings.get((series, zoo)), Difference):
+                    row["reference"], (row["difference"], row["low"], row["high"], _) = self.references[series], ranking
+                else:
+                    row["reference"], row["note"] = self.references.get(series), ranking
+                yield row
 
+    def _format_ranking(self, series: Series, zoo: str) -> str:
+        if isinstance(ranking := self.rankings.get((series, zoo)), Difference):
+            return f"{100 * ranking.difference:+.1f} ({100 * ranking.low:+.1f} to {100 * ranking.high:+.1f})"
+        return ranking or "reference" * bool(series.results and series.name in self.references.values())
 
-def _group_zoos(results: SurrogateResults) -> list[list[str]]:
-    return [[zoo] for zoo in results.zoos] if len(results.victims) > MAX_VICTIM_COLUMNS else [results.zoos]
+    def _list_epsilons(self) -> list[str]:
+        return list(dict.fromkeys(format_budget(results.summary) for results in self.results))
 
+    def _create_table(self, zoos: Sequence[str], means_first: bool = False) -> Table:
+        """Create a table from columns, each with its name, its cell in the clean row, and a cell for each series."""
 
-def create_benchmark_tables(results: SurrogateResults) -> list[Table]:
-    """Return the surrogate's table with its caption as the title, or one for each zoo if there are many victims."""
-    return [_create_table(results, zoos, _create_caption(results, zoos)) for zoos in _group_zoos(results)]
+        def create_column(name: str, format_cell: Callable[[Series], str]) -> list[str]:
+            return [name, "", *(format_cell(series) if series.results else "n/a" for series in self.series)]
 
+        def create_rate_column(name: str, victims: Sequence[Victim]) -> list[str]:
+            estimates = [self.estimate_clean_rate(victims), *(self.estimate(item, victims) for item in self.series)]
+            return [name, *map(format_estimate, estimates)]
 
-def list_notes(results: SurrogateResults) -> list[str]:
-    """Return the reason for each skipped row, and the notes of the runs."""
-    skipped = (
-        f"{row.series.name} is {MISSING}. {row.series.skip_reason}" for row in results.rows if not row.series.runs
-    )
-    return [*dict.fromkeys(skipped), *results.notes]
+        columns = [["Attack", "Clean", *(series.name for series in self.series)]]
+        if has_budgets := len({series.budget for series in self.series}) > 1:
+            columns.append(["Budget", "", *(str(series.budget) for series in self.series)])
+        if len(self._list_epsilons()) > 1:
+            columns.append(create_column("ε", lambda series: format_budget(series.results[0].summary)))
+        if len(set(self.references.values())) > 1:
+            columns.append(create_column("Reference", lambda series: self.references.get(series, "")))
+        columns.append(create_column("T × N", lambda series: format_iterations(series.results[0].summary)))
+        columns.append(create_column("Gradients", lambda series: f"{get_mean_cost(series):.1f}".removesuffix(".0")))
+        columns.append(create_column("RMS", lambda series: f"{_get_mean_rms(series):.1f}"))
+        names = shorten_model_labels([victim.label for victim in self.victims])
+        for zoo in zoos:
+            suffix, victim_columns = f", {zoo}" * (len(zoos) > 1), []
+            for victim in (victim for victim in self.victims if victim.zoo == zoo):
+                mark = "*" if victim.is_white_box else " (duplicate)" * victim.is_duplicate
+                victim_columns.append(create_rate_column(names[victim.label] + mark, [victim]))
+            means = [create_rate_column(f"Mean{suffix}", self.zoos[zoo])] if self.zoos[zoo] else []
+            if means and self.references:
+                means.append([f"Δ{suffix}", "", *(self._format_ranking(series, zoo) for series in self.series)])
+            columns += means + victim_columns if means_first else victim_columns + means
+        header, *rows = map(list, zip(*columns, strict=True))
+        return Table(self._create_caption(zoos), header, rows[self.entry["rate"] != "success" :], 1 + has_budgets)
 
+    def _create_caption(self, zoos: Sequence[str]) -> str:
+        if not self.results:
+            return f"No attack fits {self.name}."
+        target, epsilons = self.results[0].summary["attack"]["target"], self._list_epsilons()
+        budget, *other_budgets = {series.budget for series in self.series}
+        settings = ["untargeted" if target is None else f"target={target}", format_count(self.image_count, "image")]
+        settings += [f"ε: {epsilons[0]}"] * (len(epsilons) == 1)
+        settings += [f"a budget of {format_count(budget, 'gradient')}"] if budget and not other_budgets else []
+        subject = f"the {zoos[0]} zoo" if len(zoos) == 1 else f"the {', '.join(zoos[:-1])} and {zoos[-1]} zoos"
+        seed_count = max(len(series.results) for series in self.series)
+        sentences = [
+            f"{self.get_rate_name().capitalize()} (%) from {self.name} to {subject} ({'; '.join(settings)}).",
+            f"Mean ± SD over {seed_count} seeds." if seed_count > 1 else "One seed.",
+        ]
+        if any(victim.is_white_box and victim.zoo in zoos for victim in self.victims):
+            sentences.append("* marks a white-box model, which the mean excludes.")
+        if count := self.comparison_count:
+            reference, *others = set(self.references.values())
+            correction = f", Bonferroni-corrected for {count} comparisons" * (count > 1)
+            sentences.append(
+                f"Δ is the mean's difference from {'the reference' if others else reference} in points, "
+                f"with a 95% interval paired by image{correction}."
+            )
+        return " ".join([*sentences, "Gradients are those spent on an image, and RMS is in 8-bit levels."])
 
-def format_results_markdown(results: SurrogateResults) -> str:
-    """Format the tables, each below its caption, and then the notes."""
-    blocks = [
-        f"{escape_markdown(table.title)}\n\n{format_markdown(table)}" for table in create_benchmark_tables(results)
-    ]
-    return "\n".join([*blocks, *(f"Note: {escape_markdown(note)}\n" for note in list_notes(results))])
+    def _list_notes(self) -> list[str]:
+        """List why rows were skipped, and each note of the runs, after its attacks' names unless all have it."""
+        notes = [f"{series.name} is n/a. {series.skip_reason}" for series in self.series if not series.results]
+        names_by_note: dict[str, dict[str, None]] = {}
+        for series in self.series:
+            for note in (note for results in series.results for note in results.summary["notes"]):
+                names_by_note.setdefault(note, {})[series.name] = None
+        name_count = len({series.name for series in self.series if series.results})
+        notes += self.entry["notes"]
+        notes += [f"{'; '.join(names)}: " * (len(names) < name_count) + note for note, names in names_by_note.items()]
+        if any(results.summary["data"]["images"] > self.image_count for results in self.results):
+            notes.append("Every row omits the images that any run lacks, such as those on which its attack was tuned.")
+        return [f"Note: {note}" for note in dict.fromkeys(notes)]
 
+    def create_tables(self) -> list[Table]:
+        """Return the table with its caption and notes, or one for each zoo if there are many victims."""
+        groups = [[zoo] for zoo in self.zoos] if len(self.victims) > MAX_VICTIM_COLUMNS else [list(self.zoos)]
+        return [self._create_table(zoos)._replace(notes=self._list_notes()) for zoos in groups]
 
-def format_results_latex(results: SurrogateResults) -> str:
-    """Format a LaTeX file that compiles on its own, and that a document can also `\\input`."""
-    notes = list_notes(results)
-    return wrap_fragment("".join(format_float(table, notes) for table in create_benchmark_tables(results)))
-
-
-def _format_columns(table: Table, key_count: int, width: int) -> list[str]:
-    """Align a table within `width`. Columns that do not fit continue below, after the first `key_count` again."""
-    lines, cells = list[str](), [table.header, *table.rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    keys, groups = list(range(key_count)), list[list[int]]()
-    for index in range(key_count, len(widths)):
-        if not groups or sum(widths[other] + 2 for other in groups[-1]) + widths[index] > width:
-            groups.append(keys.copy())
-        groups[-1].append(index)
-    for group in groups:
-        padding = [[" " * (widths[index] - cell_len(row[index])) for index in range(len(row))] for row in cells]
-        header, *body = (
-            "  ".join(pad[index] + row[index] if index else row[index] + pad[index] for index in group).rstrip()
-            for row, pad in zip(cells, padding, strict=True)
-        )
-        lines += ["", header, "─" * (sum(widths[index] + 2 for index in group) - 2), *body]
-    return lines
-
-
-def format_results_text(results: SurrogateResults, width: int) -> str:
-    """Format the caption, a table for each zoo and the notes, for a terminal of `width` columns."""
-    lines = textwrap.wrap(_create_caption(results, results.zoos), width, break_on_hyphens=False)
-    for zoo in results.zoos:
-        table = _create_table(results, [zoo], "", means_first=True)
-        lines += ["", f"{zoo} zoo:", *_format_columns(table, 1 + (table.header[1] == "Budget"), width)[1:]]
-    notes = [line for note in list_notes(results) for line in textwrap.wrap(f"Note: {note}", width)]
-    return "\n".join([*lines, *([""] if notes else []), *notes])
+    def create_printed_blocks(self) -> list[Block]:
+        """Return the caption, what was assumed, a table for each zoo with its mean first, and the notes."""
+        blocks: list[Block] = [self._create_caption(list(self.zoos))]
+        for sections in (create_sections(results.summary) for results in self.results[:1]):
+            blocks.append(f"{sections.describe_images()} {sections.describe_models(with_victims=True)}")
+        blocks += [self._create_table([zoo], means_first=True)._replace(title=f"{zoo} zoo:") for zoo in self.zoos]
+        return [*blocks, *self._list_notes()]

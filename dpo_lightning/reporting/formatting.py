@@ -1,27 +1,17 @@
 """Names and formatted values of a run's summary, which its tables and sentences share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Summary = Mapping[str, Any]
-
-
-def _format_interval(rate: Summary) -> str:
-    return f"({100 * rate['low']:.1f} to {100 * rate['high']:.1f})"
 
 
 def format_rate(rate: Summary, counts: bool = True) -> str:
     """Format the fields of a `Rate` as `97.9% (89.1 to 99.6) 47/48`. With `counts=False`, omit `hits/total`."""
     if rate["rate"] is None:
         return "no images"
-    text = f"{rate['rate']:.1%} {_format_interval(rate)}"
+    text = f"{rate['rate']:.1%} ({100 * rate['low']:.1f} to {100 * rate['high']:.1f})"
     return f"{text} {rate['hits']}/{rate['total']}" if counts else text
-
-
-def format_rate_on_two_lines(rate: Summary) -> str:
-    if rate["rate"] is None:
-        return format_rate(rate)
-    return f"{rate['rate']:.1%} {rate['hits']}/{rate['total']}\n{_format_interval(rate)}"
 
 
 def get_norm_name(summary: Summary) -> str:
@@ -36,6 +26,23 @@ def has_linf_norm(summary: Summary) -> bool:
     return get_norm_name(summary) == "L∞"
 
 
+def format_budget(summary: Summary) -> str:
+    """Return the norm and ε. Third-party images have their stated ε, or else their measured L∞."""
+    epsilon = summary.get("attack", summary["settings"]).get("epsilon")
+    return f"{get_norm_name(summary)} {epsilon or f'{summary["perturbation"]["linf"]}/255'}"
+
+
+def format_iterations(summary: Summary) -> str:
+    """Return `T × N`, or `n/a` for an attack that has no steps and copies."""
+    attack = summary.get("attack", {})
+    return "{steps} × {copies}".format_map(attack) if "copies" in attack else "n/a"
+
+
+def format_size(size: int | Sequence[int]) -> str:
+    """Format a side length, or a height and a width, as `224×224`."""
+    return "×".join(map(str, (size, size) if isinstance(size, int) else size))
+
+
 def format_value(name: str, value: Any, is_linf: bool = True) -> str:
     """Format the value of the parameter `name`. An L∞ distance is a fraction of 255, and any other is a length."""
     if name in ("step_size", "epsilon"):
@@ -48,14 +55,6 @@ def format_point(point: Mapping[str, Any], is_linf: bool = True) -> str:
     return ", ".join(f"{name}={format_value(name, value, is_linf)}" for name, value in point.items())
 
 
-def group_models_by_zoo(summary: Summary) -> dict[str, list[Summary]]:
-    """Return the entries of `summary["models"]` by zoo name."""
-    zoos: dict[str, list[Summary]] = {}
-    for model in summary["models"]:
-        zoos.setdefault(model["zoo"], []).append(model)
-    return zoos
-
-
 def select_headline_zoo(zoos: Mapping[str, Any]) -> str:
     """Return the name of the zoo that the headline reports: `test`, or else the first."""
     return "test" if "test" in zoos else next(iter(zoos))
@@ -66,27 +65,21 @@ def get_effect_name(summary: Summary) -> str:
     return "clean-correct success rate" if summary["data"]["labels"] == "data" else "prediction change rate"
 
 
+def get_clean_rate_name(summary: Summary) -> str:
+    """Return the name of the all-images rate without an attack."""
+    return "clean error" if summary.get("attack", summary["settings"])["target"] is None else "clean target rate"
+
+
 def get_robust_accuracy_name(summary: Summary) -> str:
     """Return the name of the rate of images that the attack leaves correct, or for unlabelled images unchanged."""
     return "robust accuracy" if summary["data"]["labels"] == "data" else "unchanged prediction rate"
 
 
-def get_baseline_name(search: Summary) -> str:
-    """Return which values a search's winner was compared with: `official` or `configured`."""
-    return str(search.get("baseline", "official"))
-
-
 def is_scored_on_tuning_images(summary: Summary) -> bool:
     """Return whether a run is a search that held no images out."""
-    return "search" in summary and not summary.get("holdout", {}).get("fraction")
+    return "holdout" in summary and not summary["holdout"]["fraction"]
 
 
 def format_surrogate(summary: Summary) -> str:
     """Return the names of the surrogate's models, or `unknown` for third-party images."""
     return " + ".join(metadata["model"] for metadata in summary.get("surrogate", [])) or "unknown"
-
-
-def format_curve_name(curve: Summary, summary: Summary) -> str:
-    """Name the attack of a robustness curve, if the sweep has several."""
-    attacks = {(other["transform"], other["steps"]) for other in summary["sweep"]["robustness"]["curves"]}
-    return f"{curve['transform']} at T={curve['steps']}" if len(attacks) > 1 else ""

@@ -4,6 +4,7 @@ import base64
 import math
 from collections import defaultdict
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from torchmetrics.functional.image import peak_signal_noise_ratio, structural_si
 
 from dpo_lightning.data.class_map import get_imagenet_names
 from dpo_lightning.data.image_io import read_image, to_pil_image
-from dpo_lightning.reporting.run import Run
+from dpo_lightning.reporting.results import Results
 from dpo_lightning.reporting.tables import Table
-from dpo_lightning.runs.directory import RunDirectory, read_saved_image
+from dpo_lightning.runs.directory import read_saved_image
 
 THUMBNAIL_SIZE = 224
 """Maximum side length of a preview, which bounds the size of the page."""
@@ -47,35 +48,32 @@ def encode_figure(path: Path) -> str:
 
 
 class Gallery:
-    """The clean and adversarial images of a finished run. Reading a modified image raises `InputError`."""
+    """The clean and adversarial images of `results`. Reading a modified image raises `InputError`."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._directory = run, RunDirectory(run.path)
-        self._clean_digests = {image.id: image.digest for image in self._directory.read_manifest().images}
-        records = self._directory.read_store().get_attacks(run.summary["key"], self._clean_digests)
-        self._records = dict(zip(self._clean_digests, records, strict=True))
-        data = run.summary["data"]
+    def __init__(self, results: Results) -> None:
+        self._results, data = results, results.summary["data"]
         # Only the class count suggests ImageNet, so the index is always shown beside the name.
         self._class_names = data["class_names"] or (get_imagenet_names() if data["classes"] == 1000 else [])
 
     def _read_pair(self, image_id: str) -> tuple[Tensor, Tensor]:
+        image = self._results.images[image_id]
         return (
-            read_saved_image(self._directory.clean, image_id, self._clean_digests[image_id]),
-            read_saved_image(self._directory.images, image_id, self._records[image_id].digest),
+            read_saved_image(image.directory.clean, image_id, image.clean_digest),
+            read_saved_image(image.directory.images, image_id, image.record.digest),
         )
 
     def encode_pair(self, image_id: str) -> list[str]:
         """Return previews of the clean and the adversarial image, as data URLs."""
         return list(map(_encode_thumbnail, self._read_pair(image_id)))
 
-    def format_class(self, index: str | int) -> str:
+    def format_class(self, index: int) -> str:
         """Format a class index with its name, if that is known."""
-        return f"{self._class_names[int(index)]} ({index})" if self._class_names else f"class {index}"
+        return f"{self._class_names[index]} ({index})" if self._class_names else f"class {index}"
 
     def create_perturbation_table(self) -> Table:
         """Tabulate L∞, RMS, PSNR and structural similarity over all images."""
         columns: dict[str, list[float]] = defaultdict(list)
-        for image_id, record in self._records.items():
+        for image_id, (*_, record) in self._results.images.items():
             clean, adversarial = (pixels[None].float() for pixels in self._read_pair(image_id))
             columns["L∞, in 8-bit levels"].append(record.linf)
             columns["RMS, in 8-bit levels"].append(record.rms)
@@ -95,22 +93,15 @@ class Gallery:
 
     def create_cards(self, count: int) -> list[dict[str, Any]]:
         """Return template data for the first `count` images by ID, so that results do not affect the selection."""
-        rows_by_id: dict[str, list[dict[str, str]]] = {key: [] for key in sorted(self._records)[:count]}
-        for row in self._run.results():
-            if row["image"] in rows_by_id:
-                rows_by_id[row["image"]].append(row)
-        gain, cards = max(1, 127 // max(1, self._run.summary["perturbation"]["linf"])), []
-        for image_id, rows in rows_by_id.items():
+        table, cards = self._results.scores, []
+        gain = max(1, 127 // max(1, self._results.summary["perturbation"]["linf"]))
+        for index, image_id in enumerate(islice(self._results.images, count)):
             clean, adversarial = self._read_pair(image_id)
             difference = (128 + gain * (adversarial.int() - clean.int())).clamp(0, 255).to(torch.uint8)
             images = {"clean": clean, "adversarial": adversarial, f"difference × {gain}": difference}
-            cards.append(
-                {
-                    "id": image_id,
-                    "label": self.format_class(rows[0]["label"]) if rows else None,
-                    "target": self.format_class(rows[0]["target"]) if rows and rows[0]["target"] else None,
-                    "previews": {caption: _encode_thumbnail(pixels) for caption, pixels in images.items()},
-                    "predictions": [row | {"predicted_class": self.format_class(row["adv_pred"])} for row in rows],
-                }
-            )
+            columns = (column for item in table[:1] for column in (item.goal.labels, item.goal.targets))
+            classes = [self.format_class(int(column[index])) for column in columns if column is not None]
+            predictions = [(item, self.format_class(int(item.adversarial_predictions[index]))) for item in table]
+            previews = {caption: _encode_thumbnail(pixels) for caption, pixels in images.items()}
+            cards.append({"id": image_id, "classes": classes, "previews": previews, "predictions": predictions})
         return cards

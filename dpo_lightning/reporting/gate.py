@@ -7,6 +7,7 @@ from dpo_lightning.exceptions import InputError, format_bullet_list
 from dpo_lightning.metrics.intervals import compute_mean_rate
 from dpo_lightning.reporting.formatting import format_rate
 from dpo_lightning.reporting.run import Run
+from dpo_lightning.reporting.sections import create_sections
 from dpo_lightning.runs.directory import RunDirectory
 
 
@@ -35,7 +36,7 @@ def validate_max_success_rate(value: object) -> None:
 
 def _list_failures(run: Run, max_success_rate: float) -> list[str]:
     summary = run.summary
-    if "sweep" in summary:
+    if not create_sections(summary).has_images:
         raise InputError(f"{run.path} is a sweep, which has many attacks. Apply max_success_rate to a `predict` run.")
     if summary["data"]["labels"] != "data":
         return ["The images have no labels, so none is known to be clean-correct. Label them."]

@@ -1,192 +1,217 @@
 """`report`: a self-contained HTML page, and its tables as files."""
 
 import os
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
-from dpo_lightning.exceptions import InputError, format_bullet_list
-from dpo_lightning.reporting.comparison import (
-    PairingError,
-    compare_runs,
-    create_shared_summaries,
-    create_success_table,
-    get_run_names,
-)
-from dpo_lightning.reporting.export import export_table, find_foreign_files
-from dpo_lightning.reporting.formatting import (
-    format_point,
-    format_rate,
-    get_effect_name,
-    get_robust_accuracy_name,
-    has_linf_norm,
-)
+from dpo_lightning.exceptions import InputError
+from dpo_lightning.files import write_json, write_text
+from dpo_lightning.reporting.benchmark import Benchmark
+from dpo_lightning.reporting.comparison import Comparison, Series
+from dpo_lightning.reporting.export import TABLE_SUFFIXES, export_table, replace_files
+from dpo_lightning.reporting.formatting import Summary, get_effect_name
 from dpo_lightning.reporting.gallery import Gallery, encode_figure
-from dpo_lightning.reporting.headline import describe_run, format_headline
 from dpo_lightning.reporting.overview import create_overview, describe_threat_model, list_limits
-from dpo_lightning.reporting.page_file import is_unedited_page, write_page
 from dpo_lightning.reporting.parameters import create_parameters_table
 from dpo_lightning.reporting.redaction import PathRedactor
+from dpo_lightning.reporting.results import PairingError, Results, load_shared_results, pool_runs
 from dpo_lightning.reporting.run import Run
-from dpo_lightning.reporting.stored_scores import complete_summary
-from dpo_lightning.reporting.tables import Table, create_rates_table, create_tables
+from dpo_lightning.reporting.run_tables import compare_with_first, create_success_table, get_shared_summary
+from dpo_lightning.reporting.sections import create_sections
+from dpo_lightning.reporting.tables import Table, format_html
+from dpo_lightning.runs.benchmark_index import is_benchmark_directory
 from dpo_lightning.runs.config import hash_config
+from dpo_lightning.runs.edits import list_recorded_files
+from dpo_lightning.runs.ownership import REPORT_TABLE_PATTERN
 
 MAX_GALLERY_IMAGES = 12
 """The number of images on a page, which its runs divide among them."""
-FIGURE_CAPTIONS = {
-    "search": "The mean success rate on the validation zoo, against each parameter.",
-    "magnitude": "Success rate and KL divergence against each transform's magnitude.",
-    "models": "Success rate for each model.",
-    "decay": "The Concentric Decay Model: success rate against KL divergence.",
-    "example": "One image across magnitudes.",
-}
+SOURCES_FILENAME = ".runs.json"
+"""In the default directory of a report of several runs, their relative paths."""
 
 
-def _get_summary(run: Run) -> Mapping[str, Any]:
-    return complete_summary(run.summary, run.results)
+def get_run_names(groups: Sequence[Sequence[Run]]) -> list[str]:
+    """Name each group of pooled runs by their directories. A repeated name is followed by the group's number.
 
-
-def _create_trials_table(search: Mapping[str, Any], is_linf: bool) -> Table:
-    rows = [
-        [
-            format_point({name: trial[name] for name in search["best"]}, is_linf)
-            + (" (chosen)" if trial["best"] else ""),
-            f"{trial['images']:,}",
-            f"{trial['gradients']:,}",
-            format_rate(trial, counts=False),
-        ]
-        for trial in search["trials"]
+    A run of `benchmark` is named `<surrogate>/<settings>/seed-<seed>`, since its own directory says only the seed.
+    """
+    names = [
+        " + ".join("/".join(path.parts[-3:]) if path.match("runs/*/*/seed-*") else path.name for path in paths)
+        for paths in ([run.path.resolve() for run in group] for group in groups)
     ]
-    return Table("In the order tried", ["candidate", "images", "gradients", "validation success"], rows)
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
 def _create_section(
-    run: Run, summary: Mapping[str, Any], name: str, image_count: int, redactor: PathRedactor
+    name: str, runs: Sequence[Run], summary: Summary, results: Results | None, image_count: int
 ) -> dict[str, Any]:
-    gallery = None if "sweep" in run.summary else Gallery(run)
-    config_path = shlex.quote(f"{run.path.resolve().name}/config.yaml")
-    captions = FIGURE_CAPTIONS
-    if "robustness" in summary.get("sweep", {}):
-        captions = {"magnitude": f"{get_robust_accuracy_name(summary).capitalize()} against the budget ε."}
+    """Return the template data of a run, or of pooled runs. A sweep has no `results`."""
+    sections, gallery = create_sections(summary), results and Gallery(results)
+    tables = [*sections.create_tables().values(), sections.create_model_table(), *sections.create_details()]
+    configs = (shlex.quote(f"{run.path.resolve().name}/config.yaml") for run in runs)
     return {
         "name": name,
         "summary": summary,
+        "sections": sections,
         "threat_model": describe_threat_model(summary),
-        "description": describe_run(summary),
-        "headline": format_headline(summary),
         "effect_name": get_effect_name(summary),
-        "notes": [redactor.redact_note(note) for note in summary["notes"]],
-        "scored_models": [model for model in summary["models"] if "success" in model],
-        "tables": create_tables(summary),
-        "figures": [(captions.get(path.stem.split("-")[0], path.stem), encode_figure(path)) for path in run.figures],
-        "trials": _create_trials_table(summary["search"], has_linf_norm(summary)) if "search" in summary else None,
-        "perturbation": gallery.create_perturbation_table() if gallery else None,
+        "tables": tables + ([gallery.create_perturbation_table()] if gallery else []),
+        "figures": [(sections.captions[path.stem.split("-")[0]], encode_figure(path)) for path in runs[0].figures],
+        "image_count": len(results.images) if results else 0,
         "cards": gallery.create_cards(image_count) if gallery else [],
-        "command": f"dpo-lightning {summary['command']} --config {config_path}",
-        "settings": yaml.safe_dump(redactor.redact_value(summary["settings"]), sort_keys=False, allow_unicode=True),
+        "commands": [f"dpo-lightning {summary['command']} --config {config}" for config in configs],
     }
 
 
-def _render_page(runs: Sequence[Run], headline: str, comparison: Table | None, parameters: Table | None) -> str:
-    redactor, image_count = PathRedactor(run.summary for run in runs), max(1, MAX_GALLERY_IMAGES // len(runs))
-    names = get_run_names(runs)
-    summaries = create_shared_summaries(runs) if comparison else list(map(_get_summary, runs))
-    sections = [_create_section(*items, image_count, redactor) for items in zip(runs, summaries, names, strict=True)]
+def _render_page(runs: Iterable[Run], **content: Any) -> str:
+    """Render the template with `content`, and with the local paths of `runs` redacted."""
+    summaries = [run.summary for run in runs]
+    redactor = PathRedactor(summaries)
     environment = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, finalize=redactor.redact_value
     )
-    threat_models = list(dict.fromkeys(map(describe_threat_model, summaries)))
+
+    def render_table(table: Table) -> Markup:
+        table = table._replace(notes=list(map(redactor.redact_note, table.notes)))
+        return Markup(format_html([Table(*redactor.redact_value(list(table)))]))
+
+    threat_model, *other_threat_models = dict.fromkeys(map(describe_threat_model, summaries))
     return environment.get_template("report.html").render(
-        headline=headline,
-        comparison=comparison,
-        parameters=parameters,
-        threat_model=threat_models[0] if len(threat_models) == 1 else None,
-        overview=None if len(runs) > 1 else create_overview(runs[0], summaries[0]),
+        {"overview": None, "is_compared": False, "tables": [], "figures": [], "run_sections": []} | content,
+        fingerprint=hash_config(sorted(map(hash_config, summaries))),
+        threat_model=None if other_threat_models else threat_model,
         limits=list(dict.fromkeys(limit for summary in summaries for limit in list_limits(summary))),
-        runs=sections,
+        render_table=render_table,
+        redact_note=redactor.redact_note,
+        format_yaml=lambda value: yaml.safe_dump(redactor.redact_value(value), sort_keys=False, allow_unicode=True),
     )
 
 
-def _get_page_path(runs: Sequence[Run], output: str | Path | None) -> Path:
-    if output is None and len(runs) == 1:
-        return runs[0].path / "report.html"
-    if output is None:
-        key = hash_config([str(run.path.resolve()) for run in runs])[:8]
-        return runs[0].path.resolve().with_name(f"comparison-{key}") / "report.html"
-    path = Path(output).expanduser()
-    return path if path.suffix.lower() in (".html", ".htm") else path / "report.html"
+def _create_single_report(runs: Sequence[Run]) -> tuple[str, dict[str, Table]]:
+    """Return the page and the exported tables of a run, or of pooled runs."""
+    (name,) = get_run_names([runs])
+    results = load_shared_results([runs])[0] if create_sections(runs[0].summary).has_images else None
+    section = _create_section(name, runs, (results or runs[0]).summary, results, MAX_GALLERY_IMAGES)
+    headline, tables = section["sections"].format_headline(), section["sections"].create_tables()
+    if results:
+        tables["success"] = create_success_table(Comparison([Series(name, [results])]))
+    overview = results and create_overview(results)
+    return _render_page(runs, name=name, headline=headline, overview=overview, run_sections=[section]), tables
 
 
-def _select_exported_tables(runs: Sequence[Run], comparison: Table | None) -> dict[str, Table]:
-    if len(runs) > 1 and comparison is None:
-        return {}
-    summary = _get_summary(runs[0])
-    if "robustness" in summary.get("sweep", {}):
-        return {"robustness": create_tables(summary)[0]}
-    if "sweep" in summary:
-        return dict(zip(("optima", "pattern1", "pattern2", "pattern3"), create_tables(summary), strict=False))
-    details = {"comparison": comparison} if comparison else {"rates": create_rates_table(summary)}
-    return {"success": create_success_table(runs), **details}
-
-
-def _validate_output_paths(page_path: Path, table_directory: Path, tables: Mapping[str, Table]) -> None:
-    directories = [table_directory, *table_directory.parents]
-    collisions = [path for path in directories if os.path.lexists(path) and not path.is_dir()]
-    if os.path.lexists(page_path) and not is_unedited_page(page_path):
-        collisions.append(page_path)
-    for name, table in tables.items():
-        collisions += find_foreign_files(table, table_directory, name)
-    if collisions:
-        raise InputError(
-            "The report would overwrite files that were edited, or that no report wrote. "
-            f"Move them, or choose another --output:{format_bullet_list(collisions)}"
-        )
-
-
-def _create_headline(runs: Sequence[Run], has_parameters: bool) -> tuple[str, Table | None]:
-    """Return the headline, and the comparison if there is one. Searches need none for their table of values."""
-    if len(runs) == 1:
-        return format_headline(_get_summary(runs[0])), None
+def _create_comparison_report(groups: Sequence[Sequence[Run]]) -> tuple[str, dict[str, Table]]:
+    """Return the page and the exported tables of several attacks. Searches have a table even if they share nothing."""
+    runs, names = [run for group in groups for run in group], get_run_names(groups)
+    tables = {"parameters": create_parameters_table(runs)} if all("search" in run.summary for run in runs) else {}
     try:
-        return compare_runs(runs)
+        results = load_shared_results(groups)
+        comparison = Comparison([Series(name, [item]) for name, item in zip(names, results, strict=True)])
+        headline, tables["comparison"] = compare_with_first(comparison)
+        tables["success"] = create_success_table(comparison)
+        summaries = [get_shared_summary(comparison, item) for item in results]
     except PairingError:
-        if not has_parameters:
+        if not tables:
             raise
-        return "These searches differ in their images, victims or goal, so their rates are not compared.", None
+        headline = "These searches differ in their images, victims or goal, so their rates are not compared."
+        results = [load_shared_results([group])[0] for group in groups]
+        summaries = [item.summary for item in results]
+    image_count = max(1, MAX_GALLERY_IMAGES // len(groups))
+    sections = [_create_section(*items, image_count) for items in zip(names, groups, summaries, results, strict=True)]
+    content = {"name": ", ".join(names), "headline": headline, "tables": tables.values(), "run_sections": sections}
+    return _render_page(runs, is_compared="comparison" in tables, **content), tables
 
 
-def report(*runs: Run | str | Path, output: str | Path | None = None) -> Path:
+def list_report_files(page_path: Path, names: Iterable[str] = ()) -> list[Path]:
+    """List the page, the files of the tables `names`, and the other tables that a report has written beside it."""
+    directory = get_table_directory(page_path)
+    paths = [directory / f"{name}.{suffix}" for name in names for suffix in TABLE_SUFFIXES]
+    earlier = (path for path in list_recorded_files(page_path.parent) if re.fullmatch(REPORT_TABLE_PATTERN, path.name))
+    return list(dict.fromkeys([page_path, *paths, *(path for path in earlier if path.parent == directory)]))
+
+
+def get_table_directory(page_path: Path) -> Path:
+    """Return the directory of a page's tables."""
+    return page_path.with_name("tables" if page_path.name == "report.html" else f"{page_path.stem}-tables")
+
+
+def _report_benchmark(benchmark: Benchmark, page_path: Path) -> None:
+    if page_path == benchmark.path / "report.html":
+        benchmark.write_files()
+    tables = []
+    for results in benchmark.results.values():
+        tables += results.create_tables()
+        tables += [create_sections(item.summary).create_model_table() for item in results.results[:1]]
+    surrogates = ", ".join(results.name for results in benchmark.results.values())
+    page = _render_page(
+        benchmark.runs,
+        name=benchmark.path.resolve().name,
+        headline=f"Benchmark of transfer attacks from {surrogates}",
+        tables=tables,
+        figures=[
+            ("Success against the gradients spent on an image.", encode_figure(path)) for path in benchmark.figures
+        ],
+    )
+    with replace_files(page_path.parent, list_report_files(page_path, benchmark.results)):
+        benchmark.export_tables(get_table_directory(page_path))
+        write_text(page_path, page)
+
+
+def report(*runs: Run | Benchmark | str | Path, output: str | Path | None = None) -> Path:
     """Write a self-contained HTML page, and its tables beside it as CSV, Markdown and LaTeX.
 
+    A command that changes a run also updates its report, unless `output` put that elsewhere. A file that you have
+    edited is kept as `edited-<name>`.
+
     Args:
-        runs: One run, or several that share images. Each later run is compared with the first. Several runs
-            of `optimize` also give a table of their values, for which they need share nothing.
-        output: A directory, or a file that ends in `.html`. Defaults to the run's directory, or for a comparison to a
-            new directory beside the first run's.
+        runs: One run, one benchmark, or several runs. Runs of one attack on disjoint images are pooled. Each later
+            attack is compared with the first, on the images that all share. Several runs of `optimize` also give a
+            table of their values, for which they need share nothing.
+        output: A directory, or a file that ends in `.html`. Defaults to the directory of the run or benchmark, or for
+            several runs to a new directory beside the first one's.
 
     Returns:
         The page's path.
 
     Raises:
-        InputError: If a run is unfinished, the runs cannot be paired, or an output path holds a file that no report
-            wrote. Nothing is written in that case.
+        InputError: If a run is unfinished, or the runs cannot be paired. Nothing is written in that case.
+
+    Examples:
+        ```python
+        dpo.report("runs/bsr")
+        dpo.report("runs/plain", "runs/bsr", output="comparison")
+        ```
     """
-    if not runs:
+    paths = [Path(run.path if isinstance(run, Run | Benchmark) else run).expanduser() for run in runs]
+    if not paths:
         raise InputError("report requires at least one run.")
-    loaded_runs = [Run(run.path if isinstance(run, Run) else run) for run in runs]
-    are_searches = len(runs) > 1 and all("search" in run.summary for run in loaded_runs)
-    parameters = create_parameters_table(loaded_runs) if are_searches else None
-    headline, comparison = _create_headline(loaded_runs, are_searches)
-    page_path, tables = _get_page_path(loaded_runs, output), _select_exported_tables(loaded_runs, comparison)
-    tables |= {"parameters": parameters} if parameters else {}
-    table_directory = page_path.with_name("tables" if page_path.name == "report.html" else f"{page_path.stem}-tables")
-    _validate_output_paths(page_path, table_directory, tables)
-    write_page(page_path, _render_page(loaded_runs, headline, comparison, parameters))
-    for name, table in tables.items():
-        export_table(table, table_directory, name)
+    default = paths[0]
+    if len(paths) > 1:
+        default = default.resolve().with_name(f"comparison-{hash_config([str(path.resolve()) for path in paths])[:8]}")
+    page_path = Path(default if output is None else output).expanduser()
+    if output is None or page_path.suffix.lower() not in (".html", ".htm"):
+        page_path /= "report.html"
+    if benchmark_path := next(filter(is_benchmark_directory, paths), None):
+        if len(paths) > 1:
+            raise InputError(
+                f"{benchmark_path} is a benchmark. Report it alone, or name runs under its runs directory."
+            )
+        _report_benchmark(Benchmark(benchmark_path), page_path)
+        return page_path
+    groups = pool_runs(list(map(Run, paths)))
+    page, tables = _create_comparison_report(groups) if len(groups) > 1 else _create_single_report(groups[0])
+    with replace_files(page_path.parent, list_report_files(page_path, tables)):
+        for name, table in tables.items():
+            export_table(table, get_table_directory(page_path), name)
+        write_text(page_path, page)
+    if output is None and len(paths) > 1:
+        write_json(default / SOURCES_FILENAME, [os.path.relpath(path.resolve(), default) for path in paths])
     return page_path

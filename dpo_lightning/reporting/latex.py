@@ -1,10 +1,10 @@
-"""Complete LaTeX tables, in ASCII, so that any engine compiles them with its default fonts."""
+"""LaTeX tables, in ASCII, so that any engine compiles them with its default fonts."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import batched
 
-from dpo_lightning.reporting.export import LATEX_ESCAPES
 from dpo_lightning.reporting.tables import Table
 
 GREEK_LETTERS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
@@ -14,7 +14,9 @@ GREEK_NAMES = (
 )
 ESCAPES = {
     **{letter: f"$\\{name}$" for letter, name in zip(GREEK_LETTERS, GREEK_NAMES.split(), strict=True)},
-    **LATEX_ESCAPES,
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "∞": r"$_\infty$", "×": r"$\times$",
     "±": r"$\pm$", "†": r"$^\dagger$", "‡": r"$^\ddagger$", "°": r"$^\circ$", "²": "$^2$", "³": "$^3$", "⁴": "$^4$",
     "→": r"$\rightarrow$", "–": "--", "—": "---", "−": "$-$", "ß": r"\ss{}", "ø": r"\o{}", '"': "''", "]": "{]}",
 }  # fmt: skip
@@ -48,27 +50,24 @@ def escape_latex(text: str) -> str:
     return re.sub(r"(?<![^ (])([-+])(?=\d)", r"$\1$", escaped)
 
 
-def _format_row(cells: Sequence[str]) -> str:
-    return " & ".join(map(escape_latex, cells)) + " \\\\\n"
+def format_tabular(table: Table) -> str:
+    """Format a bare `tabular`, which requires the `booktabs` package."""
+    header, *rows = (" & ".join(map(escape_latex, cells)) + " \\\\\n" for cells in [table.header, *table.rows])
+    alignment = ("l" * table.key_count).ljust(len(table.header), "r")
+    body = f"\\toprule\n{header}\\midrule\n{''.join(rows)}\\bottomrule\n"
+    return f"\\begin{{tabular}}{{{alignment}}}\n{body}\\end{{tabular}}"
 
 
-def format_float(table: Table, notes: Sequence[str] = ()) -> str:
-    """Format a `table` float with the title as its caption. It shrinks to the line width if it is wider."""
-    floats = []
-    for start in range(0, len(table.rows), MAX_ROWS):
-        rows = "".join(map(_format_row, table.rows[start : start + MAX_ROWS]))
-        floats.append(
-            "\\begin{table}[htbp]\n\\centering\\small\n"
-            f"\\caption{{{escape_latex(table.title)}}}\n\\smallskip\n"
-            "\\resizebox{\\ifdim\\width>\\linewidth\\linewidth\\else\\width\\fi}{!}{%\n"
-            f"\\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}\n"
-            f"\\toprule\n{_format_row(table.header)}\\midrule\n{rows}\\bottomrule\n\\end{{tabular}}}}\n"
-            + "".join(f"\\par\\smallskip{{\\footnotesize {escape_latex(note)}\\par}}\n" for note in notes)
-            + "\\end{table}\n"
-        )
-    return "".join(floats)
-
-
-def wrap_fragment(fragment: str) -> str:
-    """Add a preamble and an end that take effect only if the file is compiled on its own."""
-    return f"{PREAMBLE}{fragment}\\dpoendtables\n"
+def format_latex(tables: Iterable[Table]) -> str:
+    """Format a file of `table` floats that compiles on its own, and that a document can also `\\input`."""
+    floats = [
+        "\\begin{table}[htbp]\n\\centering\\small\n"
+        f"\\caption{{{escape_latex(table.title)}}}\n\\smallskip\n"
+        "\\resizebox{\\ifdim\\width>\\linewidth\\linewidth\\else\\width\\fi}{!}{%\n"
+        f"{format_tabular(table._replace(rows=list(rows)))}}}\n"
+        + "".join(f"\\par\\smallskip{{\\footnotesize {escape_latex(note)}\\par}}\n" for note in table.notes)
+        + "\\end{table}\n"
+        for table in tables
+        for rows in batched(table.rows, MAX_ROWS)
+    ]
+    return f"{PREAMBLE}{''.join(floats)}\\dpoendtables\n"

@@ -11,7 +11,6 @@ from dpo_lightning.reporting.formatting import (
     Summary,
     format_rate,
     format_surrogate,
-    format_value,
     get_effect_name,
     get_norm_name,
     get_robust_accuracy_name,
@@ -19,8 +18,8 @@ from dpo_lightning.reporting.formatting import (
     select_headline_zoo,
 )
 from dpo_lightning.reporting.gallery import Gallery
-from dpo_lightning.reporting.run import Run
-from dpo_lightning.reporting.stored_scores import restore_scores
+from dpo_lightning.reporting.results import Results
+from dpo_lightning.reporting.sections import create_sections
 from dpo_lightning.reporting.tables import Table
 from dpo_lightning.runs.curves import compute_accuracies
 from dpo_lightning.runs.summary import Scores, group_black_box_scores
@@ -30,27 +29,13 @@ MAX_EXAMPLES = 3
 MAX_NAMED_SURROGATES = 2
 
 
-def _describe_budget(summary: Summary) -> str:
-    if "attack" not in summary:
-        budget = f"{summary['perturbation']['linf']}/255"
-    elif robustness := summary.get("sweep", {}).get("robustness"):
-        budget = " to ".join(
-            format_value("epsilon", robustness["epsilons"][index], has_linf_norm(summary)) for index in (0, -1)
-        )
-    else:
-        budget = summary["attack"]["epsilon"]
-    if has_linf_norm(summary):
-        return f"changes each pixel by at most {budget}"
-    return f"changes each image by an {get_norm_name(summary)} length of at most {budget}"
-
-
 def describe_threat_model(summary: Summary) -> str:
     """State in one sentence the attacker's knowledge, capability and goal."""
     surrogate_count = len(summary.get("surrogate", []))
     surrogate = format_surrogate(summary)
     if surrogate_count > MAX_NAMED_SURROGATES:
         surrogate = f"{surrogate_count} surrogate models"
-    if summary.get("label_space", "shared") != "shared":
+    if summary["label_space"] != "shared":
         surrogate += " (trained on other classes)"
     is_targeted = summary.get("attack", summary["settings"]).get("target") is not None
     goal = "a chosen class" if is_targeted else "any wrong class"
@@ -59,7 +44,9 @@ def describe_threat_model(summary: Summary) -> str:
     access = f"has {surrogate}, cannot see or query the black-box models"
     if not surrogate_count:
         access = "uses another tool, has unknown access to the models"
-    return f"The attacker {access}, and {_describe_budget(summary)} to make them predict {goal}."
+    change = "each pixel by" if has_linf_norm(summary) else f"each image by an {get_norm_name(summary)} length of"
+    budget = create_sections(summary).format_epsilon()
+    return f"The attacker {access}, and changes {change} at most {budget} to make them predict {goal}."
 
 
 def list_limits(summary: Summary) -> list[str]:
@@ -77,10 +64,9 @@ def list_limits(summary: Summary) -> list[str]:
     return limits
 
 
-def _create_class_table(
-    summary: Summary, table: Sequence[Scores], labels: np.ndarray, gallery: Gallery
-) -> Table | None:
+def _create_class_table(summary: Summary, table: Sequence[Scores], gallery: Gallery) -> Table | None:
     """Tabulate the classes with the lowest upper bound on robust accuracy, so that tiny classes do not dominate it."""
+    labels = table[0].goal.labels.numpy()
     accuracies = {label: compute_accuracies(table, True, labels == label) for label in np.unique(labels).tolist()}
     candidates = [label for label, (_, robust) in accuracies.items() if robust["rate"] < 1]
     selected = sorted(candidates, key=lambda label: accuracies[label][1]["high"])[:MAX_CLASSES]
@@ -112,14 +98,12 @@ def _create_examples(table: Sequence[Scores], ids: Sequence[str], gallery: Galle
     return examples
 
 
-def create_overview(run: Run, summary: Summary) -> dict[str, Any] | None:
-    """Return template data for the headline zoo's result, or None for a sweep or a run without a black-box model."""
-    if "sweep" in summary or not summary["zoos"]:
+def create_overview(results: Results) -> dict[str, Any] | None:
+    """Return template data for the headline zoo's result, or None for a run without a black-box model."""
+    summary, gallery, zoos = results.summary, Gallery(results), group_black_box_scores(results.scores)
+    if not zoos:
         return None
-    rows, gallery, labelled = run.results(), Gallery(run), summary["data"]["labels"] == "data"
-    labels = {row["image"]: int(row["label"]) for row in rows}
-    ids, zoo = sorted(labels), select_headline_zoo(summary["zoos"])
-    zoos = group_black_box_scores(restore_scores(summary, rows, ids))
+    zoo, labelled = select_headline_zoo(zoos), summary["data"]["labels"] == "data"
     groups = []
     for name, table in zoos.items():
         if name == zoo or name.startswith(f"{zoo}+"):
@@ -129,10 +113,9 @@ def create_overview(run: Run, summary: Summary) -> dict[str, Any] | None:
             rates[get_effect_name(summary)] = summary["zoos"][name]["effect"]
             title = table[0].model if len(table) == 1 else f"Mean of {format_count(len(table), 'model')}: {name} zoo"
             groups.append({"title": title, "rates": rates})
-    label_array = np.array([labels[image_id] for image_id in ids])
     return {
         "groups": groups,
         "is_labelled": labelled,
-        "classes": _create_class_table(summary, zoos[zoo], label_array, gallery) if labelled else None,
-        "examples": _create_examples(zoos[zoo], ids, gallery),
+        "classes": _create_class_table(summary, zoos[zoo], gallery) if labelled else None,
+        "examples": _create_examples(zoos[zoo], list(results.images), gallery),
     }

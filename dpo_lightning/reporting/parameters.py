@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import count
 
-from dpo_lightning.reporting.comparison import format_budget
-from dpo_lightning.reporting.formatting import Summary, format_value, get_baseline_name, has_linf_norm
+from dpo_lightning.reporting.formatting import Summary, format_budget, format_value, has_linf_norm
 from dpo_lightning.reporting.names import shorten_model_labels
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.reporting.tables import Table
@@ -14,7 +13,7 @@ from dpo_lightning.reporting.tables import Table
 def _format_official_values(summary: Summary) -> str:
     """Return the official values, from their stored description. It is empty unless that names each of them once."""
     search = summary["search"]
-    if get_baseline_name(search) != "official":
+    if search["baseline"] != "official":
         return ""
     matches = [re.findall(rf"[( ]{re.escape(name)}=([^,()]+)[,)]", search["official"]) for name in search["best"]]
     return ", ".join(match[0].removesuffix(".0") for match in matches) if all(len(m) == 1 for m in matches) else ""
@@ -58,4 +57,4 @@ def create_parameters_table(runs: Sequence[Run]) -> Table:
         "Official",
         *(f"{'T' if is_targeted else 'U'}{steps}" for is_targeted, steps in columns),
     ]
-    return Table("Tuned values. U is untargeted, T is targeted, and the number is the step count", header, rows)
+    return Table("Tuned values. U is untargeted, T is targeted, and the number is the step count", header, rows, 2)

@@ -5,9 +5,8 @@ from typing import Any
 
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.metrics.intervals import Rate
-from dpo_lightning.reporting.notebook import format_summary_html
-from dpo_lightning.reporting.stored_scores import complete_summary
-from dpo_lightning.reporting.terminal import format_summary
+from dpo_lightning.reporting.sections import create_sections
+from dpo_lightning.reporting.tables import format_html, format_text
 from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.ownership import list_figures
 from dpo_lightning.runs.results_file import parse_row
@@ -23,6 +22,12 @@ class Run:
 
     Raises:
         InputError: If `path` is not a finished run of a supported format.
+
+    Examples:
+        ```python
+        run = dpo.Run("runs/bsr")
+        rate, low, high, hits, total = run.rate("test", "success_on_correct")
+        ```
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -34,7 +39,7 @@ class Run:
 
         Args:
             name: A zoo, for the mean over its black-box models, or a model.
-            kind: success, success_on_correct or clean_accuracy.
+            kind: `success`, `success_on_correct`, `effect` or `clean_accuracy`.
 
         Raises:
             InputError: If the run has no such rate.
@@ -71,10 +76,13 @@ class Run:
         return list(map(parse_row, self.results()))
 
     def _repr_html_(self) -> str:
-        return format_summary_html(complete_summary(self.summary, self.results), self.path)
+        content = format_html([*create_sections(self.summary).create_printed_blocks(), f"Saved in {self.path}"])
+        # The classes keep Jupyter from typesetting a name between dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
     def __str__(self) -> str:
-        return format_summary(self.summary, self.path)
+        # The path is not wrapped, so that it can be copied.
+        return f"{format_text(create_sections(self.summary).create_printed_blocks())}\nSaved in {self.path}"
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

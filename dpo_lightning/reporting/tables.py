@@ -1,25 +1,20 @@
-"""A run's summary as tables, for the terminal and for the report."""
+"""The one table model, and its rendering for the terminal, Markdown and HTML. `latex.py` has LaTeX."""
 
-from collections.abc import Callable
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from html import escape
+from itertools import zip_longest
 from typing import NamedTuple
 
-from dpo_lightning.metrics.intervals import Difference
-from dpo_lightning.metrics.patterns import format_difference
-from dpo_lightning.reporting.formatting import (
-    Summary,
-    format_curve_name,
-    format_point,
-    format_rate,
-    format_value,
-    get_baseline_name,
-    get_robust_accuracy_name,
-    group_models_by_zoo,
-    has_linf_norm,
-)
-from dpo_lightning.runs.curves import MEAN
-from dpo_lightning.runs.schema import RATE_KINDS
+from rich.cells import cell_len
 
-RateFormatter = Callable[[Summary], str]
+MIN_WIDTH, MAX_WIDTH = 40, 100
+"""The bounds of the printed width, in columns."""
+MIN_KEY_WIDTH = 12
+"""The width below which the first column does not shrink to fit a table on the screen."""
 
 
 class Table(NamedTuple):
@@ -29,119 +24,92 @@ class Table(NamedTuple):
         title: Its caption.
         header: The column names.
         rows: The cells of each row.
+        key_count: The number of leading columns that identify a row. They are aligned left, and the others right.
         mean_indices: The indices of the rows that average the rows above them.
+        notes: Sentences that follow the table.
     """
 
     title: str
     header: list[str]
     rows: list[list[str]]
-    mean_indices: tuple[int, ...] = ()
+    key_count: int = 1
+    mean_indices: Sequence[int] = ()
+    notes: Sequence[str] = ()
 
 
-def create_rates_table(summary: Summary, format_cell: RateFormatter = format_rate) -> Table:
-    """Create a table with a row for each model and for each zoo's mean."""
-    rows, mean_indices = [], []
-    columns = dict(zip(RATE_KINDS, ("clean accuracy", "success, all images", "success, clean-correct"), strict=True))
-    if summary["data"]["labels"] != "data":
-        columns["effect"] = "predictions changed"
-    for zoo, models in group_models_by_zoo(summary).items():
-        for model in models:
-            name = f"{model['model']} (white-box)" if model["white_box"] else model["model"]
-            name += " (duplicate)" if model["duplicate_of"] else ""
-            rows.append([name, zoo, *(format_cell(model[metric]) for metric in columns)])
-        if len(models) > 1 and (mean := summary["zoos"].get(zoo)):
-            mean_indices.append(len(rows))
-            rows.append([f"mean of {mean['models']}", zoo, *(format_cell(mean[metric]) for metric in columns)])
-    header = ["model", "zoo", *columns.values()]
-    return Table("Rates, with 95% intervals and counts", header, rows, tuple(mean_indices))
+type Block = str | Table
+"""A paragraph or a table."""
 
 
-def _create_tuning_table(search: Summary, format_cell: RateFormatter) -> Table:
-    rows = [
-        [
-            zoo,
-            format_cell(comparison["tuned"]),
-            format_cell(comparison["official"]),
-            format_difference(Difference(**comparison["difference"])),
-        ]
-        for zoo, comparison in search["comparison"].items()
-    ]
-    baseline = get_baseline_name(search)
-    title = f"Tuned against {baseline} values, by the all-images success rate, paired by image"
-    return Table(title, ["zoo", "tuned", baseline, "difference"], rows)
+def _format_text_lines(table: Table, width: int) -> list[str]:
+    """Align a table within `width`. Columns that do not fit continue below, after the key columns again."""
+    columns = list(zip(table.header, *table.rows, strict=True))
+    if sum(widths := [max(map(cell_len, column)) for column in columns]) + 2 * len(widths[1:]) > width:
+        widths = [max(map(cell_len, [*name.split(), *cells])) for name, *cells in columns]
+    remaining_width = width - sum(widths[1:]) - 2 * len(widths[1:])
+    widths[0] = min(widths[0], remaining_width if remaining_width >= MIN_KEY_WIDTH else width // 3)
+    keys, groups, lines = list(range(table.key_count)), list[list[int]](), list[str]()
+    for index in range(table.key_count, len(widths)):
+        if not groups or sum(widths[other] + 2 for other in groups[-1]) + widths[index] > width:
+            groups.append(keys.copy())
+        groups[-1].append(index)
+    names = [textwrap.wrap(name, max(1, size))[::-1] for name, size in zip(table.header, widths, strict=True)]
+    header = list(zip_longest(*names, fillvalue=""))[::-1]
+    for group in groups:
+
+        def format_row(row: Sequence[str], group: list[int] = group) -> list[str]:
+            if cell_len(row[0]) > widths[0]:  # A long name stays whole, above its cells.
+                return [*textwrap.wrap(row[0], width, break_on_hyphens=False), *format_row(["", *row[1:]])]
+            padding = [" " * (size - cell_len(cell)) for size, cell in zip(widths, row, strict=True)]
+            line = "  ".join(row[i] + padding[i] if i in keys else padding[i] + row[i] for i in group).rstrip()
+            return [line] if line else []
+
+        lines += [line for row in header for line in format_row(row)]
+        lines += ["─" * (sum(widths[index] + 2 for index in group) - 2)]
+        lines += [*(line for row in table.rows for line in format_row(row)), ""]
+    return lines[:-1]
 
 
-def _create_effects_table(search: Summary, is_linf: bool) -> Table:
-    effects = sorted(search.get("effects", {}).items(), key=lambda item: -item[1]["difference"])
-    rows = [
-        [
-            name,
-            format_value(name, search["best"][name], is_linf),
-            format_value(name, effect["worst_value"], is_linf),
-            format_difference(Difference(effect["difference"], effect["low"], effect["high"], 0)),
-        ]
-        for name, effect in effects
-    ]
-    title = "Each parameter's fitted effect on the validation rate, on the tuning images"
-    return Table(title, ["parameter", "chosen", "worst", "chosen minus worst"], rows)
+def format_text(blocks: Iterable[Block]) -> str:
+    """Format blocks for a terminal, within its width and `MAX_WIDTH`. Nothing is truncated."""
+    terminal_width = shutil.get_terminal_size().columns if sys.stdout.isatty() else MAX_WIDTH
+    width, lines = max(MIN_WIDTH, min(terminal_width, MAX_WIDTH)), list[str]()
+    wrap = textwrap.TextWrapper(width, break_on_hyphens=False).wrap
+    for block in blocks:
+        if isinstance(block, Table):
+            lines += [""] * any(lines[-1:]) + wrap(block.title) + _format_text_lines(block, width)
+            lines += [*(line for note in block.notes for line in wrap(note)), ""]
+        else:
+            lines += wrap(block)
+    return "\n".join(lines)
 
 
-def _create_optima_table(sweep: Summary) -> Table:
-    rows = []
-    for line in sweep["lines"]:
-        for curve in (curve for curve in line["curves"] if curve["model"] == MEAN):
-            index = line["values"].index(curve["optimum"])
-            optimum = format_point({line["parameter"]: curve["optimum"]})
-            if index in (0, len(line["values"]) - 1):
-                optimum += " (edge)"
-            rate = format_rate({key: curve[key][index] for key in ("rate", "low", "high")}, counts=False)
-            divergence = f"{line['kl'][index]:.3g}" if line["kl"] else ""
-            rows.append([line["transform"], str(curve["steps"]), optimum, rate, divergence])
-    return Table(
-        "Optima of the mean all-images success rate", ["transform", "T", "optimum", "success", "KL, nats"], rows
-    )
+def _escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
 
 
-def _create_divergence_table(sweep: Summary) -> Table:
-    rows = [
-        [line["transform"], format_point({line["parameter"]: value}), f"{divergence:.3g}"]
-        for line in sweep["lines"]
-        for value, divergence in zip(line["values"], line["kl"], strict=True)
-    ]
-    return Table("KL divergence from the clean predictions", ["transform", "value", "KL, nats"], rows)
+def format_markdown(tables: Iterable[Table], with_titles: bool = False) -> str:
+    """Format pipe tables, each followed by its notes, with all text escaped."""
+    parts = []
+    for table in tables:
+        header, *rows = (f"| {' | '.join(map(_escape_markdown, row))} |\n" for row in [table.header, *table.rows])
+        parts += [f"{_escape_markdown(table.title)}\n"] * with_titles
+        parts += [f"{header}{'|---' * len(table.header)}|\n{''.join(rows)}"]
+        parts += [f"{_escape_markdown(note)}\n" for note in table.notes]
+    return "\n".join(parts)
 
 
-def _create_pattern_table(number: int, pattern: Summary) -> Table:
-    rows = [[case["subject"], case["verdict"], case["figures"]] for case in pattern["cases"]]
-    rows = rows or [["needs more transforms, step counts or values", pattern["verdict"], ""]]
-    return Table(f"Pattern {number}. {pattern['claim']}: {pattern['verdict']}", ["case", "verdict", "figures"], rows)
-
-
-def _create_robustness_table(summary: Summary, format_cell: RateFormatter) -> Table:
-    robustness, rows, mean_indices = summary["sweep"]["robustness"], list[list[str]](), []
-    for curve in robustness["curves"]:
-        name = curve["model"] + " (white-box)" * curve["white_box"]
-        name = ", ".join(filter(None, [name, format_curve_name(curve, summary)]))
-        for epsilon, rate in zip(robustness["epsilons"], curve["robust_accuracy"], strict=True):
-            mean_indices += [len(rows)] * curve["is_mean"]
-            budget = format_value("epsilon", epsilon, has_linf_norm(summary))
-            rows.append([name, curve["zoo"], budget, format_cell(curve["clean_accuracy"]), format_cell(rate)])
-    rate_name = get_robust_accuracy_name(summary)
-    title = f"{rate_name.capitalize()} against ε, with 95% intervals and counts"
-    return Table(title, ["model", "zoo", "ε", "clean accuracy", rate_name], rows, tuple(mean_indices))
-
-
-def create_tables(summary: Summary, format_cell: RateFormatter = format_rate) -> list[Table]:
-    """Create the non-empty tables of a run. `format_cell` formats the rates that have counts."""
-    if sweep := summary.get("sweep"):
-        if "robustness" in sweep:
-            return [_create_robustness_table(summary, format_cell)]
-        if not sweep["patterns"]:
-            return [_create_divergence_table(sweep)]
-        patterns = [_create_pattern_table(number, pattern) for number, pattern in enumerate(sweep["patterns"], 1)]
-        return [_create_optima_table(sweep), *patterns]
-    tables = [create_rates_table(summary, format_cell)]
-    if "search" in summary:
-        tables.append(_create_effects_table(summary["search"], has_linf_norm(summary)))
-        tables.append(_create_tuning_table(summary["search"], format_cell))
-    return [table for table in tables if table.rows]
+def format_html(blocks: Iterable[Block]) -> str:
+    """Format blocks as an HTML fragment, with all text escaped."""
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            names = list(map(escape, block.header))
+            parts.append(f"<table>\n<caption>{escape(block.title)}</caption>")
+            parts.append(f"<thead><tr>{''.join(f'<th scope=col>{name}</th>' for name in names)}</tr></thead>")
+            for index, row in enumerate(block.rows):
+                cells = (f'<td data-name="{name}">{escape(cell)}</td>' for name, cell in zip(names, row, strict=True))
+                parts.append(f"<tr{' class=mean' * (index in block.mean_indices)}>{''.join(cells)}</tr>")
+            parts.append("</table>")
+        parts += [f"<p>{escape(text)}</p>" for text in (block.notes if isinstance(block, Table) else [block])]
+    return "\n".join(parts)

@@ -24,6 +24,8 @@ from dpo_lightning.tuning.space import Axis
 
 MEAN = "mean"
 """Model name of the mean over all black-box models."""
+CLEAN = None
+"""In place of a parameter's value, the key of the successes without an attack."""
 
 
 @dataclass
@@ -52,15 +54,16 @@ class SweepSeries:
         for index, scores in enumerate(table):
             if find_equivalent(scores, table[:index]):
                 self.duplicate_models.add((scores.split, scores.model))
-            self.successes.setdefault((steps, seed, scores.split, scores.model), {})[value] = scores.success.numpy()
+            successes = self.successes.setdefault((steps, seed, scores.split, scores.model), {})
+            successes[value], successes[CLEAN] = scores.success.numpy(), scores.clean_success.numpy()
 
-    def pool_seeds(self) -> dict[tuple[int, str], np.ndarray]:
+    def pool_seeds(self, values: Sequence[Any]) -> dict[tuple[int, str], np.ndarray]:
         """Return successes of shape (values, models * seeds, images), by (steps, model)."""
         groups = defaultdict(list)
         for (steps, _, split, model), successes in self.successes.items():
             if model not in self.white_box_models and (split, model) not in self.duplicate_models:
                 for name in (MEAN, model):
-                    groups[steps, name].append(np.stack([successes[value] for value in self.axis.values]))
+                    groups[steps, name].append(np.stack([successes[value] for value in values]))
         return {key: np.stack(group, 1) for key, group in groups.items()}
 
     def order_by_magnitude(self, items: Any) -> Any:
@@ -93,11 +96,12 @@ def summarize_sweep(all_series: Sequence[SweepSeries]) -> SweepSummary:
     """Return the `sweep` section of a summary: the curves with seeds pooled, and the pattern tests."""
     lines, mean_curves = [], []
     for series in all_series:
-        axis, curves = series.axis, []
-        for (steps, model), successes in series.pool_seeds().items():
+        axis, curves, clean_successes = series.axis, [], series.pool_seeds([CLEAN])
+        for (steps, model), successes in series.pool_seeds(axis.values).items():
             rates, lows, highs = map(list, zip(*(compute_mean_rate(item)[:3] for item in successes), strict=True))
             optimum = series.find_optimum(rates)
             curves.append(SweepCurve(steps=steps, model=model, rate=rates, low=lows, high=highs, optimum=optimum))
+            curves[-1]["clean"] = float(clean_successes[steps, model].mean())
             if model == MEAN:
                 ordered = series.order_by_magnitude(axis.values), series.order_by_magnitude(successes.mean(1))
                 mean_curves.append(Curve(series.transform, axis.name, steps, *ordered))

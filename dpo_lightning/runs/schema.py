@@ -310,6 +310,7 @@ class SweepCurve(TypedDict):
     low: list[float]
     high: list[float]
     optimum: Any
+    clean: NotRequired[float]  # The rate without an attack.
 
 
 class SweepLine(TypedDict):

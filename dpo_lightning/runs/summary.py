@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from operator import attrgetter
 from platform import python_version
 from typing import Any
 
@@ -37,6 +38,7 @@ class Scores:
 
     Attributes:
         zoo: Name of the mean that includes this model. Each defence has a separate mean.
+        goal: The labels and targets.
         margin: The adversarial logit margins, with NaN where the model gives no logits.
         success: Whether the adversarial prediction meets the goal, whatever the clean prediction was.
         eligible: The images that the `effect` rate covers.
@@ -48,6 +50,7 @@ class Scores:
     zoo: str
     white_box: bool
     metadata: dict[str, Any]
+    goal: Goal
     clean_predictions: Tensor
     adversarial_predictions: Tensor
     margin: Tensor
@@ -55,6 +58,11 @@ class Scores:
     success: Tensor
     eligible: Tensor
     effect: Tensor
+
+    @property
+    def clean_success(self) -> Tensor:
+        """Whether the clean prediction already meets the goal."""
+        return self.goal.is_success(self.clean_predictions)
 
 
 def create_scores(
@@ -90,7 +98,7 @@ def create_scores(
         eligible = torch.ones_like(correct) if goal.targets is None else clean != goal.targets
         effect = Goal(clean, goal.targets).is_success(adversarial)
     return Scores(
-        label, split, zoo, white_box, metadata, clean, adversarial, margin, correct, success, eligible, effect
+        label, split, zoo, white_box, metadata, goal, clean, adversarial, margin, correct, success, eligible, effect
     )
 
 
@@ -142,13 +150,29 @@ def collect_scores(
     return table
 
 
+def merge_scores(parts: Sequence[Scores], order: Sequence[int], labelled: bool, tuning_models: Sequence[Any]) -> Scores:
+    """Concatenate a model's scores on several sets of images, and permute the images by `order`."""
+
+    def merge(attribute: str) -> Tensor:
+        return torch.cat(list(map(attrgetter(attribute), parts)))[list(order)]
+
+    first = parts[0]
+    return create_scores(
+        (first.split, first.model),
+        first.metadata,
+        Goal(merge("goal.labels"), None if first.goal.targets is None else merge("goal.targets")),
+        (merge("clean_predictions"), merge("adversarial_predictions")),
+        merge("margin"),
+        white_box=first.white_box,
+        labelled=labelled,
+        tuning_models=tuning_models,
+    )
+
+
 def find_equivalent(scores: Scores, candidates: Iterable[Scores]) -> Scores | None:
     """Return the first of `candidates` whose model has the same behavior and defence, under any name."""
-    for candidate in candidates:
-        has_same_defence = candidate.metadata.get("defence") == scores.metadata.get("defence")
-        if has_same_defence and has_same_behavior(candidate.metadata, scores.metadata):
-            return candidate
-    return None
+    defended = (item for item in candidates if item.metadata.get("defence") == scores.metadata.get("defence"))
+    return next((item for item in defended if has_same_behavior(item.metadata, scores.metadata)), None)
 
 
 def stack_effects(table: Sequence[Scores]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,8 @@
 """`benchmark` against separate runs of `predict`, and against statistics computed from their CSV files."""
 
+import html
 import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -66,14 +68,16 @@ def test_rates_and_intervals_equal_those_computed_from_the_runs(grid):
     rows = [row for row in grid.rows if row["surrogate"] == "net0"]
     for budget in (4, 12):
         row, reference = (select_row(rows, attack=name, budget=budget, model=None) for name in ("Noise", "MI-FGSM"))
-        ours, theirs = (read_successes(grid.path / r["directory"], [0, 1], ["net3", "net4"]) for r in (row, reference))
-        assert row["rate"] == pytest.approx(ours.mean())
-        assert row["sd"] == pytest.approx(statistics.stdev(ours.mean((1, 2))))
-        assert select_row(rows, attack="Noise", budget=budget, model="net4")["rate"] == pytest.approx(ours[:, 1].mean())
+        first, second = (read_successes(grid.path / r["directory"], [0, 1], ["net3", "net4"]) for r in (row, reference))
+        assert row["rate"] == pytest.approx(first.mean())
+        assert row["sd"] == pytest.approx(statistics.stdev(first.mean((1, 2))))
+        assert select_row(rows, attack="Noise", budget=budget, model="net4")["rate"] == pytest.approx(
+            first[:, 1].mean()
+        )
         # Bonett and Price's interval, for two attacks at two budgets.
-        differences = np.append((ours - theirs).mean((0, 1)), [-1, 1])
+        differences = np.append((first - second).mean((0, 1)), [-1, 1])
         half_width = norm.ppf(1 - 0.05 / 4 / 2) * differences.std() / np.sqrt(len(differences))
-        expected = (ours - theirs).mean(), differences.mean() - half_width, differences.mean() + half_width
+        expected = (first - second).mean(), differences.mean() - half_width, differences.mean() + half_width
         assert (row["difference"], row["low"], row["high"]) == pytest.approx(expected)
         assert (row["reference"], row["gradients"], reference["difference"]) == ("MI-FGSM", budget, None)
     assert any(row["sd"] for row in rows)
@@ -232,6 +236,12 @@ def test_tuning_images_and_models_of_one_attack_are_excluded_for_all(cli, tmp_pa
     rows = json.loads(cli("benchmark", flag, "--attacks=[mi,tuned/best.yaml]", "--gradients=2", "--json"))
     held_out = {row["image"] for row in search.results()}
     assert {row["images"] for row in rows} == {len(held_out)} != {IMAGE_COUNT}
+    # On an ensemble, the tuned attack exceeds the budget. That table omits the tuning images too.
+    surrogates = [tiny.create_spec(0), [tiny.create_spec(seed) for seed in (5, 6)]]
+    attacks = ["mi", {"config": "tuned/best.yaml", "model.copies": 2, "scale": "steps"}]
+    result = dpo.benchmark(attacks, gradients=2, config=create_config(tmp_path, surrogates=surrogates))
+    assert select_row(result.rows, surrogate="net5 + net6", rate=None)["note"] == "It needs at least 4 gradients."
+    assert {row["images"] for row in result.rows} == {len(held_out)}
     assert {(row["attack"], row["zoo"]) for row in rows if row["model"] == "net3"} == {
         ("MI-FGSM", "validation"),
         ("tuned", "validation"),
@@ -254,9 +264,57 @@ def test_changed_data_and_edited_tables_are_kept_and_overwrite_replaces_only_cha
     assert read_summary(path)["data"]["images"] == 8
     assert journals <= set(path.glob("journal/*"))
     Path("out/tables/net0.tex").write_text("edited")
-    with pytest.raises(SystemExit, match="net0.tex"):
-        cli(*flags, "--attacks=mi", "--data.limit=8", "--overwrite")
-    assert Path("out/tables/net0.tex").read_text() == "edited"
+    Path("out/tables/net0.md").write_bytes(Path("out/tables/net0.md").read_bytes().replace(b"\n", b"\r\n"))
+    cli(*flags, "--attacks=mi", "--data.limit=8")
+    assert {path.name: path.read_text() for path in Path("out").rglob("edited-*")} == {"edited-net0.tex": "edited"}
+    assert "NI-FGSM" not in Path("out/tables/net0.md").read_text("utf-8")
+
+
+def test_all_images_tables_start_with_the_clean_error(tmp_path):
+    zoo = {"validation": "none", "test": [tiny.create_spec(3), tiny.create_spec(4)], "defence": "smoothing:4:1"}
+    result = dpo.benchmark(["mi"], gradients=1, config=create_config(tmp_path, zoo=zoo))
+    (run,), errors = result.runs, []
+    for row in result.rows:
+        errors.append(1 - run.rate(row["model"] or row["zoo"], "clean_accuracy").rate)
+        assert row["clean_rate"] == pytest.approx(errors[-1])
+    assert max(errors) > 0.3
+    for text in (str(result), *(path.read_text("utf-8") for path in result.tables if path.suffix != ".csv")):
+        clean_rows = "".join(re.findall(r"(?m)^(?:\| )?Clean .*", text))
+        assert sorted(re.findall(r"\d+\.\d", clean_rows)) == sorted(f"{100 * error:.1f}" for error in errors)
+
+
+def test_report_of_a_benchmark_has_its_tables_and_plots(grid, tmp_path):
+    page = html.unescape(dpo.report(grid.path, output=tmp_path).read_text("utf-8"))
+    row = select_row(grid.rows, surrogate="net0", attack="Noise", budget=12, model=None)
+    assert f"{100 * row['rate']:.1f} ± {100 * row['sd']:.1f}" in page
+    assert (page.count("data:image/png"), page.count("What was assumed")) == (2, 2)
+    assert str(grid.path.parent) not in page
+    assert all((tmp_path / "tables" / path.name).read_bytes() == path.read_bytes() for path in grid.tables)
+    with pytest.raises(dpo.InputError, match="Report it alone"):
+        dpo.report(grid, grid.runs[0])
+
+
+def test_report_of_a_released_benchmark_keeps_its_numbers(tmp_path):
+    released = Path(__file__).parents[1] / "released/adbde25/benchmark"
+    dpo.report(path := shutil.copytree(released, tmp_path / "benchmark"))
+    expected_rows, rows = (read_rows(directory / "tables/net0.csv") for directory in (released, path))
+    for row, expected in zip(rows, expected_rows, strict=True):
+        assert float(row["rms"]) == pytest.approx(float(expected.pop("rms")), abs=1e-3)
+        assert expected.items() <= row.items()
+    assert not list(path.rglob("edited-*"))
+
+
+def test_default_output_is_found_after_the_project_moves(tmp_path, monkeypatch, no_gradients):
+    def run_benchmark(name):
+        monkeypatch.chdir(tmp_path / name)
+        return dpo.benchmark(["mi"], gradients=1, config=config).path
+
+    config = create_config(tmp_path / "old", output=None)
+    config["data"]["source"] = "data"
+    path = run_benchmark("old")
+    (tmp_path / "old").rename(tmp_path / "new")
+    no_gradients()
+    assert run_benchmark("new") == path
 
 
 def test_two_ranks_equal_one_process(grid, tmp_path):

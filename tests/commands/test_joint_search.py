@@ -38,9 +38,7 @@ def test_joint_search_on_full_grid_matches_predict_with_full_batches(tmp_path, m
     effect = search["effects"]["step_size"]
     assert effect["worst_value"] == pytest.approx(1.6 / 255)
     assert effect["low"] < effect["difference"] < effect["high"]
-    for text in (" ".join(str(run).split()), dpo.report(run).read_text()):
-        assert "chosen minus worst" in text
-        assert f"{100 * effect['difference']:+.1f}" in text
+    assert f"{100 * effect['difference']:+.1f} points" in dpo.report(run).read_text()
 
 
 def test_joint_search_after_interruption_repeats_no_batch_and_has_written_no_image(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def test_predict_results_match_reference_scores_of_saved_pixels(cli, tmp_path):
             assert 0 < hits < len(counted)
             interval = binomtest(hits, len(counted)).proportion_ci(method="wilson")
             assert list(model[kind].values()) == pytest.approx([hits / len(counted), *interval, hits, len(counted)])
-            assert f"{hits}/{len(counted)}" in printed
+            assert f"{hits / len(counted):.1%} ({100 * interval.low:.1f} to {100 * interval.high:.1f})" in printed
     tested = [row["success"] == "1" for row in table if row["split"] == "test"]
     assert summary["zoos"]["test"]["success"]["rate"] == pytest.approx(np.mean(tested))
 

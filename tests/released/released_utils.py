@@ -57,6 +57,7 @@ def assert_tables_match(directory, expected_directory):
     assert paths
     for path in paths:
         expected_rows, rows = read_rows(path), read_rows(directory / path.name)
+        rows = [row for row in rows if row.get("Attack") != "Clean"]
         for row, expected in zip(rows, expected_rows, strict=True):
             assert {key: find_numbers(row[key]) for key in expected} == {
                 key: find_numbers(cell) for key, cell in expected.items()

@@ -64,7 +64,7 @@ def test_run_returns_stored_summary_rows_rates_and_figures(name):
     for key, entry in entries.items():
         for kind in RATE_KINDS:
             assert {field: getattr(run.rate(key, kind), field) for field in entry[kind]} == entry[kind]
-        assert f"{entry['effect']['rate']:.1%}" in str(run)
+    assert all(f"{zoo['effect']['rate']:.1%}" in str(run) for zoo in stored.get("zoos", {}).values())
 
 
 def test_run_best_returns_stored_parameters():

@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -51,8 +52,10 @@ def test_headline_with_zero_epsilon_reports_no_effect(tmp_path, labels, target):
     page = read_page(run)
     assert expected in page
     assert "<b>0.0%</b>" in page
+    clean_row, row = read_rows(run.path / "tables/success.csv")
+    assert (clean_row["Attack"], clean_row["AVG test"]) == ("Clean", row["AVG test"])
     assert "✕ fooled" not in page
-    assert read_page(remove_effect_rates(run)) == page
+    assert read_page(remove_effect_rates(run)).partition("<body>")[2] == page.partition("<body>")[2]
 
 
 @pytest.mark.parametrize("target", [None, 1])
@@ -109,7 +112,7 @@ def test_report_with_other_zoos_and_images_averages_shared_ones(tmp_path):
         for count, zoo in zip((12, 19), zoos, strict=True)
     ]
     tables, expected = dpo.report(*runs).parent / "tables", f"{100 * runs[0].rate('net3').rate:.1f}"
-    assert [row["AVG test"] for row in read_rows(tables / "success.csv")] == [expected] * 2
+    assert [row["AVG test"] for row in read_rows(tables / "success.csv")[1:]] == [expected] * 2
     assert [row["success"].split("%")[0] for row in read_rows(tables / "comparison.csv")] == [expected] * 2
     assert read_page(*runs).count(f"fool the test zoo {runs[0].rate('net3', 'effect').rate:.1%}") == 2
 
@@ -128,7 +131,7 @@ def test_evaluate_with_surrogate_and_epsilon_gives_one_mean_over_black_box_model
     assert "not ranked" not in read_page(ours, theirs, output=tmp_path / "page")
     assert theirs.rate() == theirs.rate("net4")
     expected = [f"{100 * run.rate('net4').rate:.1f}" for run in (ours, theirs)]
-    assert [row["AVG test"] for row in read_rows(tmp_path / "page/tables/success.csv")] == expected
+    assert [row["AVG test"] for row in read_rows(tmp_path / "page/tables/success.csv")[1:]] == expected
     assert [row["success"].split("%")[0] for row in read_rows(tmp_path / "page/tables/comparison.csv")] == expected
 
 
@@ -141,6 +144,42 @@ def test_report_ranks_lead_only_at_equal_or_lower_cost(tmp_path):
     assert "against weak: stronger" in page
     assert "costly is not ranked against weak" in page
     assert "(12 gradients per image and 6)" in page
+
+
+def test_report_on_runs_whose_surrogates_are_victims_marks_every_omitted_cell(tmp_path):
+    zoo = dpo.Zoo(None, [tiny.create_spec(seed) for seed in (0, 3, 4, 5)])
+    runs = [
+        dpo.predict(
+            *create_run_inputs(tmp_path, 20, zoo, surrogate=tiny.create_spec(seed)), output=tmp_path / str(seed)
+        )
+        for seed in (0, 3)
+    ]
+    page = dpo.report(*runs)
+    rows = read_rows(page.parent / "tables/success.csv")
+    assert [row["net0"][-1] + row["net3"][-1] for row in rows] == ["††", "*†", "†*"]
+    for row in rows:
+        assert float(row["AVG test"]) == pytest.approx((float(row["net4"]) + float(row["net5"])) / 2)
+    assert all(f"net{seed} (not in the mean)" in page.read_text("utf-8") for seed in (0, 3))
+    assert "† marks" in (page.parent / "tables/success.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("target", [None, "random"])
+def test_report_pools_disjoint_runs_of_one_attack_into_the_result_of_one_run(tmp_path, target):
+    def run_predict(name, epsilon="16/255", **selection):
+        model, data, zoo = create_run_inputs(tmp_path, target=target, epsilon=epsilon)
+        return dpo.predict(model, dpo.ImageData(data.source, size=tiny.SIZE, **selection), zoo, output=tmp_path / name)
+
+    whole, first, second = run_predict("whole"), run_predict("first", limit=5), run_predict("second", skip=5)
+    dpo.evaluate(second, dpo.Zoo(None, tiny.create_spec(5)))
+    pooled, expected = dpo.report(second, first), dpo.report(whole)
+    for name in ("tables/rates.csv", "tables/success.csv"):
+        assert read_rows(pooled.parent / name) == read_rows(expected.parent / name)
+    pooled_images, images = (re.findall(r'src="[^"]*', path.read_text("utf-8")) for path in (pooled, expected))
+    assert pooled_images == images
+    assert "net5 is omitted" in pooled.read_text("utf-8")
+    assert "first + second is +0.0 points" in read_page(whole, first, second)
+    with pytest.raises(dpo.InputError, match="pooled only if"):
+        dpo.report(first, run_predict("other", "8/255", skip=5))
 
 
 @pytest.mark.parametrize("seed", range(10))

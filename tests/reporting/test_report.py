@@ -12,10 +12,11 @@ from cli_utils import create_run_inputs, read_pixels, read_rows
 from scipy.ndimage import gaussian_filter
 
 import dpo_lightning as dpo
-from dpo_lightning.reporting.comparison import get_run_names
-from dpo_lightning.reporting.export import format_latex, format_markdown
 from dpo_lightning.reporting.gallery import Gallery
-from dpo_lightning.reporting.tables import Table
+from dpo_lightning.reporting.html import get_run_names
+from dpo_lightning.reporting.latex import format_tabular
+from dpo_lightning.reporting.results import load_shared_results
+from dpo_lightning.reporting.tables import Table, format_markdown
 
 NAME = "<script>document.title='x'</script>_&|=[b]"
 
@@ -91,7 +92,8 @@ def test_gallery_perturbation_table_matches_equations(runs):
         ]
         for a, b in zip(clean, adversarial, strict=True)
     ]
-    means = [float(row[1]) for row in Gallery(runs["strong"]).create_perturbation_table().rows]
+    (results,) = load_shared_results([[runs["strong"]]])
+    means = [float(row[1]) for row in Gallery(results).create_perturbation_table().rows]
     assert means == pytest.approx(np.mean(expected, 0), rel=0.005)
 
 
@@ -101,7 +103,7 @@ def test_report_with_unequal_epsilon_shows_difference_without_ranking(runs, tmp_
     assert f"+{100 * difference:.1f} points" in page.read_text()
     assert "strong is not ranked against weak, since the budgets differ" in page.read_text()
     assert "stronger" not in page.read_text()
-    table = read_rows(tmp_path / "tables/success.csv")
+    _, *table = read_rows(tmp_path / "tables/success.csv")
     assert list(table[0]) == ["Surrogate", "Attack", "net1", "AVG validation", NAME, "net4", "AVG test"]
     assert [row["AVG test"] for row in table] == [f"{100 * runs[name].rate().rate:.1f}" for name in ("weak", "strong")]
     assert len(list((tmp_path / "tables").iterdir())) == 6
@@ -131,8 +133,8 @@ def test_report_with_same_name_for_different_models_raises_input_error(runs, tmp
 
 def test_exported_formats_with_special_characters_escape_them():
     table = Table("", ["a_b", "c|d"], [["50% & #1", "\\x <y>"]])
-    assert format_markdown(table) == "| a\\_b | c\\|d |\n|---|---|\n| 50% \\& #1 | \\\\x \\<y\\> |\n"
-    assert format_latex(table).splitlines()[2:5] == [
+    assert format_markdown([table]) == "| a\\_b | c\\|d |\n|---|---|\n| 50% \\& #1 | \\\\x \\<y\\> |\n"
+    assert format_tabular(table).splitlines()[2:5] == [
         r"a\_b & c\textbar{}d \\",
         r"\midrule",
         r"50\% \& \#1 & \textbackslash{}x \textless{}y\textgreater{} \\",
@@ -177,4 +179,9 @@ def test_report_in_browser_renders_without_overflow_or_errors(runs, tmp_path):
 def test_run_names_show_the_surrogate_and_settings_of_benchmark_runs(runs, tmp_path):
     paths = ["runs/r50/BSR-T10/seed-0", "runs/vit/BSR-T10/seed-0", "private/seed-0", "other/seed-0"]
     copies = [dpo.Run(shutil.copytree(runs["weak"].path, tmp_path / path)) for path in paths]
-    assert get_run_names(copies) == ["r50/BSR-T10/seed-0", "vit/BSR-T10/seed-0", "seed-0 (3)", "seed-0 (4)"]
+    assert get_run_names([[run] for run in copies]) == [
+        "r50/BSR-T10/seed-0",
+        "vit/BSR-T10/seed-0",
+        "seed-0 (3)",
+        "seed-0 (4)",
+    ]

@@ -48,4 +48,4 @@ def test_notebook_table_keeps_names_as_text(tmp_path):
     run.summary["notes"].append(text)
     page = run._repr_html_()
     assert "<b>" not in page
-    assert html.unescape(page).count(text) == 5  # The surrogate, a row for each T, the note and the path.
+    assert html.unescape(page).count(text) == 6  # The surrogate twice, a row for each T, the note and the path.

@@ -102,12 +102,13 @@ def test_repeated_predict_keeps_edited_summary(tmp_path):
     assert list_copies(path.parent) == {"edited-summary.json": expected}
 
 
-def test_edited_report_page_is_refused_by_report_and_kept_by_overwrite(run_path):
+def test_edited_report_page_is_kept_by_report_and_by_overwrite(run_path):
     path = dpo.report(run_path)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_text("utf-8").replace("\n", "\r\n").encode())
     dpo.report(run_path)
     path.write_bytes(expected := path.read_bytes().replace(b"</h1>", b"</h1><p>Approved.</p>"))
-    with pytest.raises(dpo.InputError, match="were edited(?s:.*)report.html"):
-        dpo.report(run_path)
+    dpo.report(run_path)
+    path.write_bytes(expected)
     run_predict(run_path.parent, overwrite=True)
-    assert (path.exists(), list_copies(run_path, "*.html")) == (False, {"edited-report.html": expected})
+    copies = dict.fromkeys(["edited-report.html", "edited-2-report.html"], expected)
+    assert (path.exists(), list_copies(run_path, "*.html")) == (False, copies)

@@ -1,0 +1,141 @@
+"""The tables of `report` that have a row for each run."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from dpo_lightning.exceptions import format_count
+from dpo_lightning.metrics.intervals import compute_mean_rate
+from dpo_lightning.metrics.patterns import format_difference
+from dpo_lightning.reporting.comparison import (
+    Comparison,
+    Estimate,
+    RateKind,
+    Series,
+    Victim,
+    compute_difference,
+    estimate_rate,
+    find_mismatch,
+    stack_outcomes,
+)
+from dpo_lightning.reporting.formatting import (
+    Summary,
+    format_iterations,
+    format_rate,
+    format_surrogate,
+    get_clean_rate_name,
+    get_effect_name,
+    select_headline_zoo,
+)
+from dpo_lightning.reporting.results import PairingError, Results
+from dpo_lightning.reporting.tables import Table
+from dpo_lightning.runs.summary import summarize_zoos
+
+MARK_NOTES = {
+    "*": "* marks a white-box model.",
+    "†": "† marks a model that is a duplicate, or that another run lacks or has as a white box.",
+}
+
+
+def format_estimate(estimate: Estimate | None) -> str:
+    """Format a rate in percent, as `42.0` or `42.0 ± 1.5`."""
+    if estimate is None:
+        return "n/a"
+    return f"{100 * estimate.mean:.1f}" + ("" if estimate.sd is None else f" ± {100 * estimate.sd:.1f}")
+
+
+def get_shared_summary(comparison: Comparison, results: Results) -> Summary:
+    """Return the summary of `results` with the means of `comparison`. A model that they omit has `is_omitted`."""
+    included = [victim.scores[results] for victims in comparison.zoos.values() for victim in victims]
+    pairs = zip(results.summary["models"], results.scores, strict=True)
+    models = [model | {"is_omitted": scores not in included} for model, scores in pairs]
+    return {**results.summary, "models": models, "zoos": summarize_zoos(included)}
+
+
+def _validate_pairing(comparison: Comparison) -> None:
+    def get_criteria(results: Results) -> list[object]:
+        goals = [(item.goal.labels.tolist(), item.goal.classes.tolist(), item.goal.sign) for item in results.scores[:1]]
+        return [results.summary["data"]["labels"], goals]
+
+    if not any(comparison.zoos.values()):
+        raise PairingError("These runs share no black-box model. Score them on the same zoo with `evaluate`.")
+    first, *others = comparison.results
+    for other in others:
+        if get_criteria(other) != get_criteria(first):
+            raise PairingError(
+                f"{first.runs[0].path} and {other.runs[0].path} have different labels or targets, so their success "
+                "criteria differ. Report them separately."
+            )
+
+
+def _format_mean(series: Series, victims: Sequence[Victim], kind: RateKind) -> str:
+    return format_rate(compute_mean_rate(*stack_outcomes(series.results, victims, kind))._asdict(), counts=False)
+
+
+def compare_with_first(comparison: Comparison) -> tuple[str, Table]:
+    """Compare each run with the first, and return a headline and a table.
+
+    Raises:
+        PairingError: If the labels or targets differ, or if no black-box model is common.
+    """
+    _validate_pairing(comparison)
+    reference, zoos = comparison.series[0], {zoo: victims for zoo, victims in comparison.zoos.items() if victims}
+    effect_name, rows, sentences = get_effect_name(reference.results[0].summary), [], []
+    for zoo, victims in zoos.items():
+        for series in comparison.series:
+            success_text = effect_text = conclusion = "the reference"
+            if series is not reference:
+                difference = compute_difference(series, reference, victims, "effect")
+                success_text = format_difference(compute_difference(series, reference, victims, "success"))
+                effect_text, conclusion = format_difference(difference), "stronger" if difference.low > 0 else "weaker"
+                if not difference.is_significant:
+                    conclusion = "no difference is shown, as the interval holds zero"
+                result = f"{effect_text} against {reference.name}: {conclusion}"
+                sentence = f"By the {effect_name} on the {zoo} zoo, {series.name} is {result}."
+                if mismatch := find_mismatch(series, reference, difference):
+                    conclusion = f"not ranked, since {mismatch.explanation}"
+                    sentence = f"{series.name} is not ranked against {reference.name}, since {mismatch.explanation}."
+                sentences += [sentence] * (zoo == select_headline_zoo(zoos))
+            summary = series.results[0].summary
+            row = {
+                "run": series.name,
+                "zoo": f"{zoo}, mean of {len(victims)}",
+                get_clean_rate_name(summary): _format_mean(series, victims, "clean_success"),
+                "success": _format_mean(series, victims, "success"),
+                "paired difference": success_text,
+                "L∞, RMS": "{linf}, {rms:.1f}".format_map(summary["perturbation"]),
+                "T × N": format_iterations(summary),
+                effect_name: _format_mean(series, victims, "effect"),
+                "its difference": effect_text,
+                "verdict": conclusion,
+            }
+            rows.append(list(row.values()))
+    images = format_count(len(reference.results[0].images), "image")
+    title = f"Against the first run, on the {images} and the black-box models that all runs share"
+    return " ".join(sentences), Table(title, list(row), rows, 2)
+
+
+def create_success_table(comparison: Comparison) -> Table:
+    """Create a table like the paper's Tables 3 to 6: the clean error, and then a row for each run."""
+    summaries, name_counts = [series.results[0].summary for series in comparison.series], Counter[str]()
+    attacks = [
+        series.results[0].summary.get("attack", {}).get("description", series.name) for series in comparison.series
+    ]
+    columns = [["Surrogate", "", *map(format_surrogate, summaries)], ["Attack", "Clean", *attacks]]
+    for zoo, members in comparison.zoos.items():
+        for victim in (victim for victim in comparison.victims if victim.zoo == zoo):
+            name_counts[victim.label] += 1
+            name = victim.label + f" ({name_counts[victim.label]})" * (name_counts[victim.label] > 1)
+            mark = "" if victim in members else "†"
+            column = [name, format_estimate(comparison.estimate_clean_rate([victim])) + mark]
+            for results in (series.results[0] for series in comparison.series):
+                scores = victim.scores.get(results)
+                rate = format_estimate(estimate_rate([results], [victim], "success")) if scores else ""
+                column.append(rate + ("*" if scores.white_box else mark) if scores else "")
+            columns.append(column)
+        if members:
+            means = (estimate_rate(series.results, members, "success") for series in comparison.series)
+            columns.append([f"AVG {zoo}", *map(format_estimate, [comparison.estimate_clean_rate(members), *means])])
+    header, *rows = map(list, zip(*columns, strict=True))
+    notes = [note for mark, note in MARK_NOTES.items() if any(cell.endswith(mark) for row in rows for cell in row[2:])]
+    notes += ["Each AVG is the mean of its zoo's unmarked cells."] * bool(notes)
+    return Table("All-images success rates (%)", header, rows, 2, notes=notes)
