@@ -1,19 +1,27 @@
-"""What identifies a run, and the directory in which it starts or resumes."""
+"""What identifies a run, and the directory in which it starts, resumes or grows."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from dpo_lightning.core.attack import Attack
+from dpo_lightning.core.pool_probe import reads_other_images
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.core.rng import SAMPLER_VERSION
 from dpo_lightning.data.dataset import ImageSet
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.engine.surrogate import Surrogate
-from dpo_lightning.runs.config import drop_default_options
+from dpo_lightning.exceptions import InputError
+from dpo_lightning.models.probes import Probes
+from dpo_lightning.models.zoo import ZooMember
+from dpo_lightning.runs.config import drop_default_options, select_deciding_settings
 from dpo_lightning.runs.directory import RunDirectory, get_default_directory
-from dpo_lightning.runs.identity import PROBES_KEY, identify_attacks, identify_models, probe_refined_surrogate
-from dpo_lightning.runs.schema import SAMPLER_KEY, DataIdentity, Manifest, ManifestImage
+from dpo_lightning.runs.identity import identify_attack_code, probe_attacks, probe_refined_surrogate
+from dpo_lightning.runs.schema import PROBES_KEY, SAMPLER_KEY, DataIdentity, Extension, Manifest, ManifestImage
+
+SEARCH_OBSTACLE = "a search chooses its winner from all of its images"
 
 
 def get_data_identity(images: ImageSet) -> DataIdentity:
@@ -28,49 +36,102 @@ def create_manifest(command: str, identity: dict[str, Any], images: ImageSet) ->
     return Manifest(command, identity, reported, tuple(sorted(images.tuning_ids)))
 
 
+def _read_stored_manifest(output: str | Path | None) -> Manifest | None:
+    """Return the manifest in `output`, if it has a valid one. Opening the directory reports a damaged one."""
+    with suppress(InputError):
+        return RunDirectory(output).read_manifest() if output else None
+    return None
+
+
+def _find_growth_obstacle(
+    attacks: Sequence[BaseAttack], surrogate: Surrogate, images: ImageSet, is_targeted: bool
+) -> str | None:
+    """Return why the finished images would have other results in a run on all `images`, or None."""
+    pixels = images.get_images([0]).to(surrogate.device)
+    for attack in attacks:
+        if reads_other_images(attack, surrogate.plain_network, pixels, is_targeted):
+            return f"its attack reads other images of the data set, so every result would change: {attack.describe()}"
+    return None
+
+
 def identify_attack_run(
     command: str,
     config: Mapping[str, Any],
     model: TransferAttack,
-    attacks: Sequence[Attack],
+    attacks: Sequence[BaseAttack],
     surrogate: Surrogate,
     victims: Mapping[str, Mapping[str, Any]],
     images: ImageSet,
+    members: Sequence[ZooMember] = (),
+    output: str | Path | None = None,
 ) -> Manifest:
-    """Return the manifest of a run of `attacks`. `victims` has each zoo model's metadata, by label."""
-    device, is_targeted = surrogate.device, model.target is not None
-    code, probes = identify_attacks(attacks, images, device, surrogate.class_count, is_targeted)
-    probes |= probe_refined_surrogate(attacks, surrogate.plain_network, images, device, is_targeted)
+    """Return the manifest of a run, whose identity has only what decides its results.
+
+    Args:
+        command: The name to store.
+        config: The settings that affect the results.
+        model: The surrogate's options and the base attack.
+        attacks: The attacks whose code is fingerprinted.
+        surrogate: The loaded surrogate.
+        victims: The metadata of each zoo model, by label.
+        images: The clean images.
+        members: The victims that the results list.
+        output: The run directory. The run may add images and victims to one that is stored there.
+    """
+    device, is_targeted, is_search = surrogate.device, model.target is not None, "search" in config
+
+    def probe_code(pool: ImageSet) -> Probes:
+        probes = probe_attacks(attacks, pool, device, surrogate.class_count, is_targeted)
+        return probes | probe_refined_surrogate(attacks, surrogate.plain_network, pool, device, is_targeted)
+
     model_identity = drop_default_options(config["model"], model.attack)
-    del model_identity["compile"]
-    surrogates, surrogate_probes = identify_models("surrogate", {str(i): m for i, m in enumerate(surrogate.metadata)})
-    victims, victim_probes = identify_models("victim", victims)
-    identity = dict(config) | {
-        "model": model_identity | {"precision": surrogate.requested_precision, **code},
-        "surrogate": surrogates,
-        "victim": victims,
-        PROBES_KEY: probes | surrogate_probes | victim_probes,
+    model_identity |= {"precision": surrogate.select_precision(attacks), **identify_attack_code(attacks)}
+    identity = select_deciding_settings({**config, "model": model_identity}) | {
+        "surrogate": {str(index): metadata for index, metadata in enumerate(surrogate.metadata)},
+        "victim": dict(victims),
+        "members": [list(member.key) for member in members],
+        PROBES_KEY: probe_code(images),
         "data": get_data_identity(images),
         SAMPLER_KEY: SAMPLER_VERSION,
     }
-    return replace(create_manifest(command, identity, images), saves_images="transforms" not in config)
+    manifest = replace(create_manifest(command, identity, images), saves_images="transforms" not in config)
+    if not (stored := _read_stored_manifest(output)):
+        return manifest
+    # A victim with other classes may decide the goal: the first sets the label space, and can stand in for labels.
+    has_shared_classes = all(metadata["classes"] == surrogate.class_count for metadata in victims.values())
+    is_goal_fixed = has_shared_classes or bool(images.labels and stored.identity.get("victim"))
+    extension = Extension(can_add_victims=is_goal_fixed and not is_search)
+    stored_ids = {*stored.tuning_ids, *(image.id for image in stored.images)}
+    if stored_ids < set(images.ids):
+        subset = images.select_images([images.indices[image_id] for image_id in stored_ids])
+        sections = {"data": get_data_identity(subset), PROBES_KEY: probe_code(subset)}
+        obstacle = SEARCH_OBSTACLE if is_search else _find_growth_obstacle(attacks, surrogate, images, is_targeted)
+        extension = replace(extension, on_stored_images=sections, obstacle=obstacle)
+    return replace(manifest, extension=extension)
 
 
 def locate_run(
     output: str | Path | None,
     manifest: Manifest,
     model: TransferAttack,
-    attack: Attack,
+    attack: BaseAttack,
     overwrite: bool | Literal["changed"],
 ) -> tuple[str | Path, Manifest, bool]:
     """Return the run's directory, the manifest to open it with, and whether to replace a stored run.
 
-    Without `output`, the directory is under `runs/`. `changed` replaces only a run that cannot resume.
+    Without `output`, the directory is under `runs/`. `changed` replaces only a run that cannot resume. If the
+    precision is unset, a run that was started in float32 continues in it.
     """
-    surrogate_names = [spec.label.split(".")[0] for spec in model.specs[:3]]
-    name_parts = [manifest.command, type(attack.transform).__name__, *surrogate_names, f"T{attack.steps}"]
-    path = output or get_default_directory(name_parts, manifest.identity)
-    if overwrite == "changed":
-        stored = RunDirectory(path)
-        overwrite = stored.has_manifest and bool(stored.describe_conflict(manifest))
-    return path, manifest, overwrite
+    names = [spec.label.split(".")[0] for spec in model.specs[:3]]
+    name_parts = [manifest.command, type(attack).__name__, *names]
+    if isinstance(attack, Attack):
+        name_parts = [manifest.command, type(attack.transform).__name__, *names, f"T{attack.steps}"]
+    candidates, identity = [manifest], manifest.identity
+    if model.precision is None and overwrite is not True:
+        float32_identity = identity | {"model": identity["model"] | {"precision": "float32"}}
+        candidates.append(replace(manifest, identity=float32_identity))
+    paths = [output or get_default_directory(name_parts, candidate.identity) for candidate in candidates]
+    for path, candidate in zip(paths, candidates, strict=True):
+        if RunDirectory(path).can_resume(candidate):
+            return path, candidate, overwrite is True
+    return paths[0], manifest, bool(overwrite)

@@ -1,6 +1,7 @@
 """Identification of models by the function that they compute."""
 
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,14 +14,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpo_lightning.models.probes import find_changed_probes
+
 BEHAVIOR_LENGTH = 16
 BEHAVIOR_TOLERANCE = 2e-3
 """Relative distance up to which two behavior vectors match. float32 rounding errors are far smaller."""
 WEIGHT_SAMPLE_SIZE = 1024
 """Number of evenly spaced values by which a weight tensor is recognized."""
 PREPROCESSING_KEYS = ("size", "mean", "std")
-MEASURED_KEYS = ("behavior", "used_weights", "response", "probes", "defence_probes", "randomized")
-"""Metadata keys whose values vary with rounding or by chance. They are never hashed or compared exactly."""
+MEASURED_KEYS = (
+    *("behavior", "used_weights", "response", "probes", "defence_probes", "probe_images"),
+    *("randomized", "output_name", "unverifiable_weights"),
+)
+"""Metadata keys whose values vary with rounding, the data or chance. They are never hashed or compared exactly."""
 
 
 def get_exact_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,6 +135,23 @@ def has_same_behavior(first: Mapping[str, Any], second: Mapping[str, Any]) -> bo
     return not ("response" in first and "response" in second) or _are_responses_close(
         first["response"], second["response"]
     )
+
+
+def find_model_changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """Return what has changed in a model, apart from its name. A key that either metadata lacks is not compared."""
+    stored, current = json.loads(json.dumps([stored, current]))
+    if stored.get("unverifiable_weights"):
+        stored["weights"] = current["weights"]
+    keys_in_both = stored.keys() & current.keys()
+    keys = sorted(keys_in_both - {*MEASURED_KEYS, "model", "mark", "defence"})
+    changes = [key for key in keys if stored[key] != current[key] and key != "source"]
+    if "source" in keys and "weights" not in changes and (old := stored["source"]) != (new := current["source"]):
+        changes.append(f"code in {', '.join([name for name in old | new if old.get(name) != new.get(name)][:5])}")
+    # Probes run on the first images of the data, which change when images are added.
+    has_same_images = "probe_images" not in keys_in_both or stored["probe_images"] == current["probe_images"]
+    probe_keys = ("probes", "defence_probes") if has_same_images else ()
+    is_changed = any(find_changed_probes(stored.get(key, {}), current.get(key, {})) for key in probe_keys)
+    return changes or (["behavior"] if is_changed or not has_same_behavior(stored, current) else [])
 
 
 def is_same_model(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dpo_lightning.core.attack import Attack
@@ -17,7 +19,13 @@ from dpo_lightning.core.component import Component, get_short_name
 from dpo_lightning.core.losses import CrossEntropy, Logit
 from dpo_lightning.core.norms import Norm
 from dpo_lightning.core.protocol import BaseAttack
+from dpo_lightning.models.fingerprint import hash_tensors
 from dpo_lightning.runs.schema import FORMAT1_ATTACK_OPTIONS
+
+MAX_SERIALIZED_ELEMENTS = 10_000
+"""Size above which a config has an array's hash in place of its values."""
+MODEL_NAME_KEYS = ("model", "name", "checkpoint", "ema")
+"""The keys of a model's config that say where its weights come from. Its metadata identifies the weights."""
 
 
 def is_builtin(component: object) -> bool:
@@ -37,6 +45,8 @@ def to_serializable(value: Any) -> Any:
         return {str(key): to_serializable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [to_serializable(item) for item in value]
+    if isinstance(value, np.ndarray | Tensor) and math.prod(value.shape) > MAX_SERIALIZED_ELEMENTS:
+        return f"<array {hash_tensors([torch.as_tensor(value).cpu()])} from Python>"
     if isinstance(value, np.generic | np.ndarray | Tensor):
         return value.tolist()
     if isinstance(value, PurePath):
@@ -83,7 +93,7 @@ def get_attack_key(attack: BaseAttack) -> str:
     config = drop_default_options(get_attack_config(attack), attack) | {"seed": attack.seed}
     if isinstance(attack, Attack):
         config["step_size"] = attack.norm.format_distance(attack.alpha)
-    return hash_config(strip_paths(config))
+    return hash_config(config)
 
 
 def _map_paths(value: Any, function: Callable[[Path], str]) -> Any:
@@ -99,6 +109,17 @@ def _map_paths(value: Any, function: Callable[[Path], str]) -> Any:
 def strip_paths(config: Any) -> Any:
     """Reduce each absolute path in a serialized config to its last part, which stays when a project moves."""
     return _map_paths(config, lambda path: path.name)
+
+
+def select_deciding_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config of an attacking command without the names, paths and options that decide no result."""
+    model = {key: value for key, value in config["model"].items() if key != "compile"}
+    specs = model["surrogate"] if isinstance(model["surrogate"], list) else [model["surrogate"]]
+    model["surrogate"] = [
+        {key: spec[key] for key in spec if key not in MODEL_NAME_KEYS} if isinstance(spec, Mapping) else {}
+        for spec in specs
+    ]
+    return strip_paths({key: value for key, value in config.items() if key != "zoo"} | {"model": model})
 
 
 def relocate_paths(config: Any, run_path: Path) -> Any:

@@ -2,10 +2,9 @@
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,29 +18,26 @@ from dpo_lightning.core.component import Component
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.gradient import compute_gradient
 from dpo_lightning.core.pool import ImagePool
-from dpo_lightning.models.fingerprint import get_exact_metadata
-from dpo_lightning.models.probes import Probes, find_changed_probes, sketch_tensor
+from dpo_lightning.core.protocol import BaseAttack
+from dpo_lightning.models.probes import Probes, sketch_tensor
 from dpo_lightning.models.seeding import seed_global_generators
 from dpo_lightning.models.source import fingerprint_source
-from dpo_lightning.runs.config import describe_attack, find_differences, is_builtin
+from dpo_lightning.runs.config import is_builtin
+from dpo_lightning.runs.resume import get_exact_identity as get_exact_identity
 
-PROBES_KEY = "probes"
-"""Key of the behavioral probes in a run identity and in a model's metadata."""
 PROBE_STEPS = 4
 PROBE_FEATURES = 8
 
 
-def get_class_path(attack: Attack) -> str | None:
-    """Return the import path of a user-defined `Attack` subclass, or None for a built-in attack."""
-    return None if is_builtin(attack) else f"{type(attack).__module__}.{type(attack).__qualname__}"
+def get_class_path(attack: BaseAttack) -> str | None:
+    """Return the import path of a user-defined subclass of `Attack`, which its config does not name, or else None."""
+    is_subclass = isinstance(attack, Attack) and not is_builtin(attack)
+    return f"{type(attack).__module__}.{type(attack).__qualname__}" if is_subclass else None
 
 
-def describe_attack_with_class(attack: Attack) -> str:
-    """Format the attack as a single line, which starts with the name of a user-defined subclass."""
-    description = describe_attack(attack)
-    if is_builtin(attack):
-        return description
-    return f"{type(attack).__name__}: {description.replace('plain MI-FGSM', 'no transform')}"
+def describe_attack_with_class(attack: BaseAttack) -> str:
+    """Format the attack as a single line."""
+    return attack.describe()
 
 
 def _iterate_components(value: Any) -> Iterator[Component]:
@@ -51,6 +47,10 @@ def _iterate_components(value: Any) -> Iterator[Component]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _iterate_components(item)
+
+
+def _list_user_objects(attack: BaseAttack) -> list[Any]:
+    return [item for item in (attack, *_iterate_components(attack.get_config())) if not is_builtin(item)]
 
 
 def _compute_probe_logits(images: Tensor, class_count: int) -> Tensor:
@@ -78,7 +78,7 @@ def _get_probe_batch(pool: ImagePool, device: torch.device, is_targeted: bool) -
 
 
 def _probe_attack(
-    attack: Attack, pool: ImagePool, device: torch.device, class_count: int, is_targeted: bool
+    attack: BaseAttack, pool: ImagePool, device: torch.device, class_count: int, is_targeted: bool
 ) -> list[float]:
     """Sketch the perturbation that `attack` makes on one image, against a fixed classifier."""
     pixels, goal, ids = _get_probe_batch(pool, device, is_targeted)
@@ -111,72 +111,43 @@ def _probe_gradients(
 
 
 def probe_refined_surrogate(
-    attacks: Sequence[Attack], surrogate: nn.Module, pool: ImagePool, device: torch.device, is_targeted: bool
+    attacks: Sequence[BaseAttack], surrogate: nn.Module, pool: ImagePool, device: torch.device, is_targeted: bool
 ) -> Probes:
     """Probe the user-defined losses and refinements of `attacks` that need the layers of the unrefined `surrogate`."""
     probes, probed_keys = {}, set()
     for index, attack in enumerate(attacks):
+        if not isinstance(attack, Attack):
+            continue
         components = [attack.loss, *attack.refinements]
         key = (attack.structure_key, type(attack.loss), repr([item.get_init_args() for item in components]))
-        if attack.structure_key and key not in probed_keys and fingerprint_source(*_iterate_components(components)):
+        if attack.structure_key and key not in probed_keys and not all(map(is_builtin, components)):
             probed_keys.add(key)
             with suppress(Exception):  # The run itself reports any error in the user's code.
                 probes[f"attack.{index}.gradient"] = _probe_gradients(attack, surrogate, pool, device, is_targeted)
     return probes
 
 
-def identify_attacks(
-    attacks: Sequence[Attack], pool: ImagePool, device: torch.device, class_count: int, is_targeted: bool
-) -> tuple[dict[str, Any], Probes]:
-    """Identify the code and weights of `attacks`, which their configs do not. Their transforms must be prepared.
+def identify_attack_code(attacks: Sequence[BaseAttack]) -> dict[str, Any]:
+    """Return the identity's entries for the code and weights of `attacks`. Their transforms must be prepared."""
+    components = [component for attack in attacks for component in _iterate_components(attack.get_config())]
+    checksums = [checksum for component in components if (checksum := getattr(component, "checksum", None))]
+    sources = {str(index): fingerprint_source(*_list_user_objects(attack)) for index, attack in enumerate(attacks)}
+    return {"transform_code": checksums, "source": {index: source for index, source in sources.items() if source}}
 
-    Returns:
-        The entries for the `model` section of a run identity, and a probe of each attack that runs user-defined code.
-    """
-    entries: dict[str, Any] = {"transform_code": []}
+
+def probe_attacks(
+    attacks: Sequence[BaseAttack], pool: ImagePool, device: torch.device, class_count: int, is_targeted: bool
+) -> Probes:
+    """Probe each attack that runs user-defined code, which detects changes outside its source, such as in a file."""
     probes = {}
     for index, attack in enumerate(attacks):
-        components = list(_iterate_components([getattr(attack, field.name) for field in fields(attack)]))
-        entries["transform_code"] += [checksum for item in components if (checksum := getattr(item, "checksum", None))]
-        if source := fingerprint_source(attack, *components):
-            entries.setdefault("source", {})[str(index)] = source
+        variants = [attack]
+        if isinstance(attack, Attack):
             # A feature loss or a refinement may need the surrogate's layers, which the fixed classifier lacks.
-            # `probe_refined_surrogate` covers those, and the run itself reports any error.
-            for overrides in ({}, {"loss": Attack().loss, "refinements": ()}):
-                with suppress(Exception):
-                    short_attack = _shorten_attack(attack, overrides)
-                    sketch = _probe_attack(short_attack, pool, device, class_count, is_targeted)
-                    probes[f"attack.{index}.perturbation"] = sketch
-                    break
-    return entries, probes
-
-
-def identify_models(section: str, models: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], Probes]:
-    """Split the metadata of `models`, by name, into a `section` of a run identity and its probes."""
-    probes = {
-        f"{section}.{name}.{kind}": values
-        for name, metadata in models.items()
-        for kind, values in metadata.get(PROBES_KEY, {}).items()
-    }
-    return {name: get_exact_metadata(metadata) for name, metadata in models.items()}, probes
-
-
-def get_exact_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the part of a run identity that is identical on every machine."""
-    return {key: value for key, value in identity.items() if key != PROBES_KEY}
-
-
-def describe_changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """Return a line for each difference between two run identities."""
-    lines, changed_names = [], defaultdict(list)
-    for key, (old, new) in find_differences(get_exact_identity(stored), get_exact_identity(current)).items():
-        owner, separator, name = key.partition(".source.")
-        if not separator:
-            lines.append(f"{key}: {old} there, {new} now")
-        else:
-            name = name.partition(".")[2] if owner == "model" else name
-            changed_names[owner].append("attributes or hooks" if name == "values" else name)
-    for owner, names in changed_names.items():
-        lines.append(f"{owner}: changed code in {', '.join(list(dict.fromkeys(names))[:5])}")
-    changed_probes = find_changed_probes(stored.get(PROBES_KEY, {}), current.get(PROBES_KEY, {}))
-    return lines or [f"{name}: changed behavior" for name in changed_probes]
+            # `probe_refined_surrogate` covers those.
+            variants = [_shorten_attack(attack, item) for item in ({}, {"loss": Attack().loss, "refinements": ()})]
+        for variant in variants if _list_user_objects(attack) else []:
+            with suppress(Exception):  # The run itself reports any error in the user's code.
+                probes[f"attack.{index}.perturbation"] = _probe_attack(variant, pool, device, class_count, is_targeted)
+                break
+    return probes

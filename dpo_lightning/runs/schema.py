@@ -5,15 +5,15 @@ The `TypedDict` field names are stored keys. The dataclasses serialize explicitl
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 FORMAT = 1
 SAMPLER_KEY = "sampler"
 """Key of the sampler version in a run identity. A run resumes only with the version that started it."""
-IMPLICIT_SAMPLER_VERSION = 1
-"""Sampler version of an identity without `SAMPLER_KEY`."""
+PROBES_KEY = "probes"
+"""Key of the behavioral probes in a run identity and in a model's metadata."""
 EXTERNAL_ATTACK_KEY = "foreign"
 """Attack key of adversarial images from another tool."""
 TRIAL_KEY_PREFIX = "trial-"
@@ -46,7 +46,7 @@ class Tag(StrEnum):
     ATTACK = "attack"  # attack key or trial key, image ID: AttackRecord
     SCORE = "score"  # model fingerprint, image ID, image digest: ScoreRecord
     MODEL = "model"  # model label: the model's metadata
-    MEMBER = "member"  # split, model label: the model's config
+    MEMBER = "member"  # split, model label: the model's config, or None once it is renamed
     GOAL = "goal"  # no elements: GoalRecord
     SURROGATE_PREDICTION = "guess"  # image ID: the predicted class of the clean image
     DIVERGENCE = "kl"  # attack key, image ID: the KL divergence
@@ -119,6 +119,21 @@ class ManifestImage(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Extension:
+    """What a run may add to the one that is stored in its directory. It is not stored itself.
+
+    Attributes:
+        can_add_victims: Whether the zoo may have more models.
+        on_stored_images: If there are more images, the sections of the identity as they are on the stored ones.
+        obstacle: Why those images cannot be added, if they cannot.
+    """
+
+    can_add_victims: bool = False
+    on_stored_images: Mapping[str, Any] = field(default_factory=dict)
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Content of `run.json`. `identity` holds everything that must be equal for a run to resume.
 
@@ -131,6 +146,7 @@ class Manifest:
     images: list[ManifestImage]
     tuning_ids: tuple[str, ...] = ()
     saves_images: bool = True
+    extension: Extension = field(default_factory=Extension)
 
     def to_json(self) -> dict[str, Any]:
         return {

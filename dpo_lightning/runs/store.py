@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.models.fingerprint import get_exact_metadata, has_same_behavior
-from dpo_lightning.models.probes import find_changed_probes
-from dpo_lightning.runs.config import find_differences, hash_config
+from dpo_lightning.models.fingerprint import find_model_changes
+from dpo_lightning.runs.config import hash_config
 from dpo_lightning.runs.journal import Journal, Key, Records
 from dpo_lightning.runs.schema import (
     MODEL_FINGERPRINT_KEY,
@@ -18,16 +17,6 @@ from dpo_lightning.runs.schema import (
 )
 
 FORMAT1_MODEL_KEYS = ("weights", "classes", "size", "mean", "std", "response", "defence")
-
-
-def _find_model_changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """Return the metadata keys in which a model has changed. Keys that format 1 lacks are not compared."""
-    keys = (get_exact_metadata(stored).keys() & current.keys()) - {MODEL_FINGERPRINT_KEY, "defence"}
-    changes = list(find_differences(*({key: item[key] for key in sorted(keys)} for item in (stored, current))))
-    changed_probes = any(
-        find_changed_probes(stored.get(key, {}), current.get(key, {})) for key in ("probes", "defence_probes")
-    )
-    return changes or (["its response"] if changed_probes or not has_same_behavior(stored, current) else [])
 
 
 class ResultStore:
@@ -69,8 +58,8 @@ class ResultStore:
             self._records.update(records)
 
     def add_goal(self, goal: GoalRecord) -> None:
-        """Store the labels and targets, unless they are stored already."""
-        if (Tag.GOAL,) not in self._records:
+        """Store the labels and targets. They replace those of a run that had fewer images."""
+        if self._records.get((Tag.GOAL,)) != goal.to_json():
             self._journal.append({(Tag.GOAL,): goal.to_json()})
 
     def get_goal(self) -> GoalRecord:
@@ -118,6 +107,10 @@ class ResultStore:
         """Return whether an adversarial image has a record."""
         return (Tag.ATTACK, attack_key, image_id) in self._records
 
+    def has_results(self) -> bool:
+        """Return whether any image has been attacked or measured."""
+        return any(key[0] in (Tag.ATTACK, Tag.DIVERGENCE) for key in self._records)
+
     def get_attacks(self, attack_key: str, ids: Iterable[str]) -> list[AttackRecord]:
         """Return the records of adversarial images."""
         keys = ((Tag.ATTACK, attack_key, image_id) for image_id in ids)
@@ -134,15 +127,28 @@ class ResultStore:
         member_labels = {member_label for _, member_label in self.get_members()}
         # A defended model must be the model that the run scored without the defence.
         for name in {label, label.removesuffix(f"+{metadata.get('defence')}")} & member_labels:
-            if changes := _find_model_changes(self._records.get((Tag.MODEL, name), metadata), metadata):
+            if changes := find_model_changes(self._records.get((Tag.MODEL, name), metadata), metadata):
                 raise InputError(
                     f"{name} is not the model that this run scored by that name: it differs in {', '.join(changes)}. "
                     "Give it another `name`, or repeat the run with another --output or with --overwrite."
                 )
         stored = self._records.get((Tag.MODEL, label))
-        if stored is None or _find_model_changes(stored, metadata):
+        if stored is None or find_model_changes(stored, metadata):
             fingerprint = self._create_model_fingerprint(metadata)
-            self._journal.append({(Tag.MODEL, label): {**metadata, MODEL_FINGERPRINT_KEY: fingerprint}})
+        elif any(key in metadata and stored.get(key) != metadata[key] for key in ("probe_images", "source")):
+            fingerprint = stored[MODEL_FINGERPRINT_KEY]  # The same model, whose record is brought up to date.
+        else:
+            return
+        self._journal.append({(Tag.MODEL, label): {**metadata, MODEL_FINGERPRINT_KEY: fingerprint}})
+
+    def create_rename_records(self, new_labels: Mapping[str, str]) -> Records:
+        """Return the records that move each member in `new_labels` to its new label, together with its scores."""
+        records: Records = {}
+        for (split, label), config in self.get_members().items():
+            if new_labels.get(label, label) != label:
+                records[Tag.MODEL, new_labels[label]] = self.get_model_metadata(label)
+                records |= {(Tag.MEMBER, split, label): None, (Tag.MEMBER, split, new_labels[label]): config}
+        return records
 
     def _create_model_fingerprint(self, metadata: Mapping[str, Any]) -> str:
         """Return an unused key for a model's scores. Models with equal metadata can still behave differently."""
@@ -160,11 +166,11 @@ class ResultStore:
     def add_members(self, configs: Mapping[tuple[str, str], Any]) -> None:
         """Append models to those that the results list. `configs` maps (split, label) to a model's config."""
         records = {(Tag.MEMBER, *key): config for key, config in configs.items()}
-        self._journal.append({key: config for key, config in records.items() if key not in self._records})
+        self._journal.append({key: config for key, config in records.items() if self._records.get(key) != config})
 
     def get_members(self) -> dict[tuple[str, str], Any]:
         """Return the config of each listed model by (split, label), in insertion order."""
-        return {(key[1], key[2]): config for key, config in self._records.items() if key[0] == Tag.MEMBER}
+        return {(key[1], key[2]): config for key, config in self._records.items() if key[0] == Tag.MEMBER and config}
 
     def _get_score_key(self, label: str, image_id: str, digest: str) -> Key:
         return Tag.SCORE, self.get_model_metadata(label)[MODEL_FINGERPRINT_KEY], image_id, digest

@@ -73,6 +73,7 @@ def assert_stored_results_kept(run, stored_path):
         assert select_keys(rows[expected["split"], expected["model"], expected["image"]], expected) == expected
     models = {model["model"]: model for model in run.summary["models"]}
     for expected in stored["models"]:
+        expected.pop("source", None)  # The hashes of source files were internal.
         assert select_keys(models[expected["model"]], expected) == expected
     for key in stored.keys() & {"format", "command", "data", "attack", "gradients", "perturbation", "search", "zoos"}:
         assert select_keys(run.summary[key], stored[key]) == stored[key]

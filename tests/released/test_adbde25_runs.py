@@ -104,13 +104,19 @@ def test_command_with_stored_config_repeats_pixels_and_predictions(cli, name):
 
 
 @requires_stored_weights
-@pytest.mark.parametrize("name", ["other_classes", "optimize", "tuned", "sweep"])
+@pytest.mark.parametrize("name", ["predict", "other_classes", "optimize", "tuned", "sweep"])
 def test_command_with_stored_config_resumes_finished_run_without_attacking(cli, no_gradients, name):
     no_gradients()
-    options = [f"--config={name}/config.yaml", "--data.source=data", "--trainer.accelerator=cpu", f"--output={name}"]
+    options = [f"--config={name}/config.yaml", "--trainer.accelerator=cpu", f"--output={name}"]
     cli(read_summary(name)["command"], *options)
     assert_same_results(name, name)
     assert list(Path(name).rglob("edited-*")) == []
+
+
+def test_predict_with_stored_user_transform_is_not_resumed(cli):
+    """The stored hashes of its source cannot be computed any more, so an edit could go unnoticed."""
+    with pytest.raises(SystemExit, match="changed code"):
+        cli("predict", "--config=custom/config.yaml", "--output=custom")
 
 
 @requires_stored_weights

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from dpo_lightning.runs.migration import migrate_config
 
 
@@ -21,6 +23,12 @@ def test_migrate_config_renames_positional_parameters():
         "tune": ["Blur.radius", "OneOf.share", "decay", "7_radius"],
         "space": {"Noise#1.amplitude": [0.1], "Noise#2.amplitude": [0.2]},
     }
+
+
+@pytest.mark.parametrize("value", ["null", [1], 5, {"members": 5}, None])
+def test_migrate_config_leaves_invalid_values_to_parser(value):
+    config = {"model": {"transform": {"class_path": "BSR", "init_args": value}}, "transforms": value, "space": value}
+    assert migrate_config(config, Path("config.yaml")) == config
 
 
 def test_migrate_config_relocates_missing_paths_only_in_run_directory(tmp_path):

@@ -19,7 +19,7 @@ import dpo_lightning as dpo
 from dpo_lightning.core.pool import MemoryPool
 from dpo_lightning.models.probes import find_changed_probes, probe_classifier
 from dpo_lightning.models.source import fingerprint_source
-from dpo_lightning.runs.identity import identify_attacks, probe_refined_surrogate
+from dpo_lightning.runs.identity import identify_attack_code, probe_attacks, probe_refined_surrogate
 
 TRANSFORM_SOURCE = """
 import dpo_lightning as dpo
@@ -93,15 +93,56 @@ def test_fingerprint_source_in_notebook_changes_only_with_used_code(monkeypatch,
     assert first == same != edited
 
 
-def test_fingerprint_source_covers_local_imports_but_not_paths_or_line_endings(tmp_path, monkeypatch):
+def test_fingerprint_source_covers_local_imports_but_not_paths_or_unused_code(tmp_path, monkeypatch):
     def get_fingerprint(directory, helper_text, newline="\n"):
-        main_text = f"{TRANSFORM_SOURCE}\n    def smooth(self, gradient):\n        import own_helper\n"
-        files = {"own_transform": main_text, "own_helper": "import own_constants", "own_constants": helper_text}
+        method = "    def smooth(self, gradient):\n        import own_helper\n        own_helper.scale(gradient)\n"
+        files = {
+            "own_transform": f"{TRANSFORM_SOURCE}\n{method}",
+            "own_helper": "import own_constants\ndef scale(value):\n    return own_constants.SCALE * value\n",
+            "own_constants": helper_text,
+        }
         return fingerprint_source(import_files(monkeypatch, tmp_path / directory, files, newline).Quantize())
 
     expected = get_fingerprint("a", "SCALE = 1\n")
-    assert get_fingerprint("b", "# A comment.\nSCALE = 1\n", "\r\n") == expected
+    assert get_fingerprint("b", "# A comment.\nSCALE = 1\nclass Unused:\n    pass\n", "\r\n") == expected
     assert get_fingerprint("c", "SCALE = 2\n") != expected
+
+
+def test_fingerprint_source_covers_settings_of_library_objects(monkeypatch):
+    text = "from torchvision.transforms import GaussianBlur\nBLUR = GaussianBlur({})\napply = lambda x: BLUR(x)\n"
+    first, same, edited = (
+        fingerprint_source(execute_cell(monkeypatch, text.format(size), f"<cell-{index}>").apply)
+        for index, size in enumerate((3, 3, 5))
+    )
+    assert first == same != edited
+
+
+MODEL_SOURCE = """
+import tiny
+
+class Model(tiny.Net):
+    def forward(self, images):
+        return self.adjust(super().forward(images))
+
+    def adjust(self, logits):
+        return -logits if logits.max() > 1000 else logits
+
+    def training_step(self, batch):
+        return 1
+"""
+
+
+def test_evaluate_with_defence_depends_only_on_model_code_in_use(tmp_path, monkeypatch):
+    def evaluate_version(text):
+        import_files(monkeypatch, tmp_path / "code", {"my_models": text})
+        return dpo.evaluate(run, dpo.Zoo(None, None, defence="bits:8"), trainer=dpo.Trainer("cpu"))
+
+    import_files(monkeypatch, tmp_path / "code", {"my_models": MODEL_SOURCE})
+    run = run_predict(zoo=dpo.Zoo(None, tiny.create_spec(1, model="my_models:Model")))
+    unused_edits = f"import json\n{MODEL_SOURCE.replace('return 1', 'return 2')}\nclass Unused:\n    pass\n"
+    assert evaluate_version(unused_edits).rate("test+bits:8") == run.rate("test")
+    with pytest.raises(dpo.InputError, match="differs in code in .*Model"):
+        evaluate_version(MODEL_SOURCE.replace("1000", "2000"))  # No probe reaches this threshold.
 
 
 def test_fingerprint_source_of_module_edited_after_import_differs_from_reimport(tmp_path, monkeypatch):
@@ -269,9 +310,46 @@ def test_predict_with_attack_subclass_records_its_class():
     assert run.summary["settings"]["model"]["attack_class"].endswith(".HalfStepAttack")
 
 
-def test_identify_attacks_with_feature_loss_still_probes_user_transform():
+@dataclass
+class StoredPerturbation(dpo.BaseAttack):
+    perturbation: object
+
+    def perturb(self, model, images, goal):
+        return images + (torch.load(self.perturbation) if isinstance(self.perturbation, str) else self.perturbation)
+
+    def count_gradients(self, member_count):
+        return 0
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_identify_attack_code_covers_each_element_of_stored_perturbation(is_file):
+    def identify_perturbation(last_value):
+        perturbation = torch.full((3, 64, 64), 0.05)
+        perturbation[-1, -1, -1] = last_value
+        torch.save(perturbation, "perturbation.pt")
+        return identify_attack_code([StoredPerturbation("perturbation.pt" if is_file else perturbation)])
+
+    assert identify_perturbation(0.05) == identify_perturbation(0.05) != identify_perturbation(0.04)
+
+
+class ExternalShift(StoredPerturbation):
+    def perturb(self, model, images, goal):
+        return images + float(Path("shift.txt").read_text())
+
+
+def test_probe_attacks_detects_external_value_of_protocol_attack():
+    def probe_shift(shift):
+        Path("shift.txt").write_text(shift)
+        pool = MemoryPool(["image"], tiny.create_images(1)[0])
+        return probe_attacks([ExternalShift(None)], pool, torch.device("cpu"), tiny.CLASSES, is_targeted=False)
+
+    assert find_changed_probes(probe_shift("0.02"), probe_shift("0.02")) == []
+    assert find_changed_probes(probe_shift("0.02"), probe_shift("0.03")) == ["attack.0.perturbation"]
+
+
+def test_probe_attacks_with_feature_loss_still_probes_user_transform():
     Path("scale.txt").write_text("0.5")
     pool = MemoryPool(["image"], tiny.create_images(1)[0])
     attack = dpo.Attack(EnvironmentScale(), loss=dpo.FIA())
-    _, probes = identify_attacks([attack], pool, torch.device("cpu"), tiny.CLASSES, is_targeted=False)
+    probes = probe_attacks([attack], pool, torch.device("cpu"), tiny.CLASSES, is_targeted=False)
     assert any(probes["attack.0.perturbation"])
