@@ -23,7 +23,7 @@ import dpo_lightning as dpo
 from dpo_lightning.tuning import CandidateScores, Search, TrialCache
 from dpo_lightning.tuning.effects import estimate_effects
 from dpo_lightning.tuning.joint import find_nearest_index
-from dpo_lightning.tuning.race import RaceConfig, compute_smooth_scores
+from dpo_lightning.tuning.race import compute_smooth_scores
 from dpo_lightning.tuning.space import Axis, get_current_point, with_official_values
 
 TABLES = Path(__file__).with_name("tables.npz")
@@ -135,7 +135,7 @@ def run_optuna(sampler, problem, cache, seed, saving=None, trial_count=None, pru
                 raise optuna.TrialPruned
             budget -= cost
             margins = cache.compute_scores(point, count, "").margin
-            score = compute_smooth_scores(margins, RaceConfig().temperature).mean()
+            score = compute_smooth_scores(margins).mean()
             scores[key] = max(scores.get(key, (0, 0)), (count, score))
             trial.report(score, count)
             if trial.should_prune():

@@ -1,4 +1,5 @@
 # Clean Feature Mixup, targeted: Byun et al. 2023, arXiv:2305.14846.
+# As in TransferAttack, DIM resizes by nearest neighbor.
 model:
   refinements: [CFM]
   target: random
@@ -9,5 +10,5 @@ model:
     class_path: Chain
     init_args:
       members:
-        - {class_path: DIM, init_args: {rate: 1.137, probability: 1.0}}
+        - {class_path: DIM, init_args: {rate: 1.137, probability: 1.0, interpolation: nearest}}
         - {class_path: TIM, init_args: {kernel: 5}}

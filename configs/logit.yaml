@@ -1,4 +1,5 @@
 # The logit loss, targeted: Zhao et al. 2021, arXiv:2012.11207.
+# DIM applies with the probability 0.7, where TransferAttack applies it in every step.
 model:
   target: random
   steps: 300

@@ -23,8 +23,7 @@ from dpo_lightning.core.losses import CleanBatch, CrossEntropy, Logit, LogitMarg
 from dpo_lightning.core.norms import L2, Linf, Norm, parse_epsilon_factor
 from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.core.pool import ImagePool, ResidentPool
-from dpo_lightning.core.protocol import AttackOutput as AttackOutput
-from dpo_lightning.core.protocol import BaseAttack, Execution
+from dpo_lightning.core.protocol import AttackOutput, BaseAttack, Execution
 from dpo_lightning.core.refinements.base import (
     Refinement,
     create_refined_model,
@@ -69,8 +68,10 @@ class Attack(BaseAttack):
     Raises:
         InputError: If an argument is invalid.
 
-    Example:
-        `Attack(BSR(), steps=10)(model, images, Goal(labels)).images`
+    Examples:
+        >>> output = dpo.Attack(dpo.BSR(), steps=2, copies=4)(model, images, dpo.Goal(labels))
+        >>> output.images.dtype, output.gradients.tolist()
+        (torch.uint8, [8, 8])
     """
 
     transform: Transform = field(default_factory=Identity)

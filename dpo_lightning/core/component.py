@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
 import torch
 from torch.utils._pytree import register_pytree_node
@@ -40,9 +40,14 @@ class Range:
         step: The grid's spacing. An `int` makes the parameter an integer.
         limits: The minimum and maximum valid value.
         stronger: The direction in which the transform gets stronger.
+        tensor: With `"scalar"`, the parameter is a scalar tensor within a step, so a search changes it without
+            compiling or refining the model again. Any float has that by default, except in a refinement or a per-copy
+            transform. With `"row"` it may also have a value for each row, (B,), so that a search's candidates share a
+            batch. A transform may then read it only in `draw_batch` and `smooth`. A subclass inherits it as a scalar.
 
-    Example:
-        `Range(1, 6, 1)` has the grid 1, 2, 3, 4, 5, 6, and accepts any integer from 0.
+    Examples:
+        >>> dpo.Range(1, 6, 1).grid
+        (1, 2, 3, 4, 5, 6)
     """
 
     low: float
@@ -50,6 +55,7 @@ class Range:
     step: float
     limits: tuple[float, float] = (0, math.inf)
     stronger: Literal["higher", "lower"] = "higher"
+    tensor: Literal["scalar", "row"] | None = None
 
     @property
     def is_integer(self) -> bool:
@@ -59,7 +65,7 @@ class Range:
     @property
     def grid(self) -> tuple[float, ...]:
         """The values from `low` to `high`, `step` apart."""
-        count = math.floor((self.high - self.low) / self.step + 1e-9) + 1
+        count = math.floor((self.high - self.low) / self.step + 1e-6) + 1
         return tuple(round(self.low + i * self.step, 10) for i in range(count))
 
     def validate_value(self, name: str, value: object) -> None:
@@ -112,26 +118,33 @@ class Component:
     """A configurable part of an attack.
 
     Write a subclass as a frozen dataclass. Its fields are the parameters, their defaults are the official values, and
-    `ranges` lists those that `optimize` and `sweep` may vary.
+    `ranges` lists those that `optimize` and `sweep` may vary. A field's range or `Literal` type is validated.
     """
 
     ranges: ClassVar[Mapping[str, Range]] = {}
-    tensor_fields: ClassVar[Sequence[str]] = ()
-    """Fields that are scalar tensors within a step, besides the tunable floats. Any other is compiled in."""
-    host_fields: ClassVar[Sequence[str]] = ()
-    """Fields that no step reads. They are None within a step, so that changing them compiles nothing."""
-    row_fields: ClassVar[Sequence[str]] = ()
-    """Tensor fields that may also have a value for each row, (B,), so that a search's candidates can share a batch.
-    A transform may read them only in `draw_batch` and `smooth`. A subclass does not inherit them."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.row_fields = vars(cls).get("row_fields", ())
         register_tree_node(cls)
 
     def __post_init__(self) -> None:
         for name, value_range in self.ranges.items():
             value_range.validate_value(f"{type(self).__name__}'s {name}", getattr(self, name))
+        for name, item in getattr(self, "__dataclass_fields__", {}).items():
+            if get_origin(item.type) is Literal and (value := getattr(self, name)) not in get_args(item.type):
+                choices = " or ".join(map(str, get_args(item.type)))
+                raise InputError(f"{type(self).__name__}'s {name} must be {choices}, not {value!r}.")
+
+    @property
+    def tensor_fields(self) -> Sequence[str]:
+        """The parameters whose `Range` sets `tensor`."""
+        return [name for name, bounds in self.ranges.items() if bounds.tensor]
+
+    @property
+    def row_fields(self) -> Sequence[str]:
+        """The parameters with `tensor="row"`. An inherited range does not count: a subclass may expect a scalar."""
+        inherited = {id(bounds) for base in type(self).__bases__ for bounds in getattr(base, "ranges", {}).values()}
+        return [name for name, bounds in self.ranges.items() if bounds.tensor == "row" and id(bounds) not in inherited]
 
     @classmethod
     def get_defaults(cls) -> dict[str, Any]:
@@ -143,14 +156,6 @@ class Component:
         """Return the constructor's arguments, which are stored in attributes of the same names."""
         return {name: getattr(self, name) for name in self.get_defaults()}
 
-    def list_owners(self) -> list[tuple[str, "Component"]]:
-        """Return this component and those within it, each with the prefix that its keys have in `get_ranges`."""
-        return [("", self)]
-
-    def get_ranges(self) -> dict[str, Range]:
-        """Return the range of each tunable parameter."""
-        return {prefix + name: bounds for prefix, owner in self.list_owners() for name, bounds in owner.ranges.items()}
-
     def get_values(self) -> dict[str, Any]:
         """Return the current value of each tunable parameter."""
         return {name: getattr(self, name) for name in self.ranges}
@@ -161,12 +166,10 @@ class Component:
         Raises:
             InputError: If a name is unknown, or a value is invalid.
         """
-        init_args = self.get_init_args()
-        for name in values:
-            if name not in init_args:
-                known = ", ".join(self.get_ranges()) or "none"
-                raise InputError(f"{type(self).__name__} has no parameter {name}. It has {known} to tune.")
-        return type(self)(**{**init_args, **values})
+        if unknown := values.keys() - self.get_defaults().keys():
+            known = ", ".join(self.ranges) or "none"
+            raise InputError(f"{type(self).__name__} has no parameter {min(unknown)}. It has {known} to tune.")
+        return type(self)(**{**self.get_init_args(), **values})
 
     def with_defaults(self) -> Self:
         """Return a copy with every tunable parameter at its official value."""
@@ -184,7 +187,7 @@ class Component:
         """
         floats = {name: float(getattr(self, name)) for name, bounds in self.ranges.items() if not bounds.is_integer}
         values = {name: getattr(self, name) for name in self.tensor_fields} | floats
-        return {name: context.to_tensor(value) for name, value in values.items()} | dict.fromkeys(self.host_fields)
+        return {name: context.to_tensor(value) for name, value in values.items()}
 
     def bind(self, context: BindContext) -> Self:
         """Return the copy that a step runs, with the attributes from `get_bindings`.

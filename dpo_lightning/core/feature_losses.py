@@ -81,10 +81,14 @@ class WeightedFeatureLoss(FeatureLoss):
 
 @dataclass(frozen=True)
 class FIA(WeightedFeatureLoss):
-    """Feature Importance-aware Attack (Wang et al. 2021, arXiv:2107.14185): W from randomly masked images.
+    """Suppress the features that matter for the label on randomly masked images (Feature Importance-aware Attack).
+
+    Source: Wang et al. 2021, arXiv:2107.14185. It minimizes ⟨W, F⟩, where W is the gradient of the label's probability
+    with respect to the layer's output F, computed once. The targeted form, and a W of unit length for each member of an
+    ensemble, are ours. `fia.yaml` has momentum, as torchattack does; TransferAttack has `decay` 0.
 
     Args:
-        layer: The name of the layer F.
+        layer: The name of the layer F in `named_modules()`. The default is TransferAttack's for ResNet-50.
         samples: The number of masks.
         drop_probability: The probability that a mask zeroes an element.
     """
@@ -92,7 +96,6 @@ class FIA(WeightedFeatureLoss):
     layer: str = "layer2"
     drop_probability: float = 0.3
     ranges = {"drop_probability": Range(0.1, 0.5, 0.1, limits=(0, 1))}
-    host_fields = ("samples", "drop_probability")
 
     def iterate_feature_gradients(self, batch: CleanBatch) -> Iterator[list[Tensor]]:
         rng = batch.copies.create_shared_rng("mask")
@@ -103,16 +106,18 @@ class FIA(WeightedFeatureLoss):
 
 @dataclass(frozen=True)
 class NAA(WeightedFeatureLoss):
-    """Neuron Attribution-based Attack (Zhang et al. 2022, arXiv:2204.00008): W along the path from a black image.
+    """As `FIA`, with W summed along the path from a black image (Neuron Attribution-based Attack).
+
+    Source: Zhang et al. 2022, arXiv:2204.00008. `naa.yaml` has momentum, as torchattack does; TransferAttack has
+    `decay` 0.
 
     Args:
-        layer: The name of the layer F.
+        layer: The name of the layer F in `named_modules()`. The default is TransferAttack's for ResNet-50.
         samples: The number of points on the path.
     """
 
     layer: str = "layer1"
-    ranges = {"samples": Range(10, 50, 10, limits=(1, MAX_SAMPLES))}
-    host_fields = ("samples",)
+    ranges = {"samples": Range(10, 50, 10, limits=(1, MAX_SAMPLES), tensor="scalar")}
 
     def iterate_feature_gradients(self, batch: CleanBatch) -> Iterator[list[Tensor]]:
         for index in range(self.samples):
@@ -121,10 +126,12 @@ class NAA(WeightedFeatureLoss):
 
 @dataclass(frozen=True)
 class BFA(WeightedFeatureLoss):
-    """Black-box Feature Attack (Wang et al., Neurocomputing 2024): W from images that are far along the gradient.
+    """As `FIA`, with W from the label's logit on images far along the gradient (Black-box Feature Attack).
+
+    Source: Wang et al., Neurocomputing 2024.
 
     Args:
-        layer: The name of the layer F.
+        layer: The name of the layer F in `named_modules()`. The default is TransferAttack's for ResNet-50.
         samples: The number of such images. Each takes two passes.
         distance: η, their L2 distance from the clean image at 224 pixels. It scales with the image's side.
     """
@@ -132,7 +139,6 @@ class BFA(WeightedFeatureLoss):
     layer: str = "layer2.1"
     distance: float = 28.0
     ranges = {"distance": Range(12.0, 44.0, 8.0)}
-    host_fields = ("samples", "distance")
 
     @property
     def setup_passes(self) -> int:
@@ -148,12 +154,13 @@ class BFA(WeightedFeatureLoss):
 
 @dataclass(frozen=True)
 class ILPD(FeatureLoss):
-    """Intermediate-Level Perturbation Decay (Li et al. 2023, arXiv:2304.13410): cross-entropy, with F mostly clean.
+    """Cross-entropy, with one layer's output F moved most of the way to that of the noisy clean image.
 
-    Each copy also takes a forward pass of the noisy clean image up to `layer`, which is no gradient.
+    Source: Intermediate-Level Perturbation Decay, Li et al. 2023, arXiv:2304.13410. Each copy also takes a forward pass
+    up to `layer`, which counts as no gradient. `ilpd.yaml` has its T and α.
 
     Args:
-        layer: The name of the layer F.
+        layer: The name of the layer F in `named_modules()`. The default is TransferAttack's for ResNet-50.
         weight: 1/γ, the weight of the adversarial image's F. The noisy clean image's has the rest.
         sigma: The standard deviation of that noise, on the [0, 1] scale.
     """

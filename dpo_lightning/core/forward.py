@@ -27,6 +27,8 @@ largest one then have full precision."""
 class ForwardPass:
     """The context of one call of the surrogate, which a `PassLayer` inside it reads.
 
+    To keep a tensor until the next gradient, read `previous_state[len(state)]` if there is one, and append to `state`.
+
     Attributes:
         copies: The identity of each row of the input.
         components: The attack's bound refinements.
@@ -77,7 +79,7 @@ class ForwardPass:
         return value
 
     def get_bound[Part: Component](self, component: Part) -> Part:
-        """Return the attack's refinement of the same class and `members`, with this candidate's `tensor_fields`."""
+        """Return the attack's refinement of the same class and `members`, with this candidate's values."""
         members = getattr(component, "members", None)
         matches = (item for item in self.components if isinstance(item, type(component)))
         return next((item for item in matches if getattr(item, "members", None) == members), component)
@@ -107,7 +109,7 @@ class PassLayer(nn.Module):
     """Whether it calls `exchange_clean_features` once in each pass."""
 
 
-class Followed(nn.Module):
+class OutputWrapper(nn.Module):
     """Applies `layer` to the output of the module `wrapped`. `list_layers` hides this wrapper from layer names."""
 
     def __init__(self, wrapped: nn.Module, layer: nn.Module) -> None:
@@ -124,8 +126,8 @@ class Followed(nn.Module):
 
 
 def unwrap_layer(name: str, module: nn.Module) -> tuple[str, nn.Module]:
-    """Return the current name and the module inside any `Followed` wrappers of `module`, whose name is `name`."""
-    return unwrap_layer(f"{name}.wrapped", module.wrapped) if isinstance(module, Followed) else (name, module)
+    """Return the current name and the module inside any `OutputWrapper` wrappers of `module`, whose name is `name`."""
+    return unwrap_layer(f"{name}.wrapped", module.wrapped) if isinstance(module, OutputWrapper) else (name, module)
 
 
 def list_layers(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
@@ -137,7 +139,7 @@ def list_layers(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
 
 def append_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
     """Apply `layer` to the output of the module with the current name `name`, in place."""
-    model.set_submodule(name, Followed(model.get_submodule(name), layer))
+    model.set_submodule(name, OutputWrapper(model.get_submodule(name), layer))
 
 
 def get_hooks(module: nn.Module) -> Iterator[Any]:

@@ -19,6 +19,10 @@ class Goal:
     Args:
         labels: Each image's class index, (B,). An untargeted attack succeeds on any other prediction.
         targets: Each image's target class, (B,). A targeted attack succeeds only on that prediction.
+
+    Examples:
+        >>> dpo.Goal(torch.tensor([0, 1])).is_success(torch.tensor([3, 1])).tolist()
+        [True, False]
     """
 
     labels: Tensor

@@ -55,6 +55,20 @@ class Loss(Component, ABC):
 
     Write a subclass as a frozen dataclass with `compute_loss`. Use tensor operations only. A tunable float field is a
     scalar tensor within a step.
+
+    To use the clean image's features, name their layers in `feature_layers`, and return them from `compute_reference`.
+    A distance from them has no gradient at the clean image, so set `random_start`.
+
+    Examples:
+        >>> class FeatureDistance(dpo.Loss):
+        ...     feature_layers = ("layer2",)
+        ...
+        ...     def compute_reference(self, batch):
+        ...         return batch.compute_features(batch.images)[0]
+        ...
+        ...     def compute_loss(self, output, goal, reference):
+        ...         return (output.features[0] - reference).square().flatten(1).sum(1)
+        >>> adversarial = dpo.TransferAttack(model, None, loss=FeatureDistance(), random_start=True)(images, labels)
     """
 
     @property
@@ -84,14 +98,15 @@ class Loss(Component, ABC):
 class CrossEntropy(Loss):
     """The cross-entropy of the label, or minus that of the target (Goodfellow et al. 2015, arXiv:1412.6572).
 
+    It keeps the label's term on a confident image, which the usual float32 form rounds away.
+
     Args:
         temperature: The logits are divided by this, which spreads the gradient over more classes (Weng et al. 2023,
             arXiv:2303.03680).
     """
 
     temperature: float = 1.0
-    ranges = {"temperature": Range(1.0, 10.0, 1.0, limits=(0.01, 1000))}
-    row_fields = ("temperature",)
+    ranges = {"temperature": Range(1.0, 10.0, 1.0, limits=(0.01, 1000), tensor="row")}
 
     def compute_loss(self, output: ModelOutput, goal: Goal, reference: None) -> Tensor:
         return goal.compute_cross_entropy(output.logits / broadcast_rows(self.temperature, 2))
@@ -114,8 +129,7 @@ class Margin(Loss):
     """
 
     temperature: float = 0.0
-    ranges = {"temperature": Range(0.0, 8.0, 1.0, limits=(0, 1000))}
-    row_fields = ("temperature",)
+    ranges = {"temperature": Range(0.0, 8.0, 1.0, limits=(0, 1000), tensor="row")}
 
     def compute_loss(self, output: ModelOutput, goal: Goal, reference: None) -> Tensor:
         temperature = torch.as_tensor(self.temperature).clamp(min=1e-4)
@@ -124,7 +138,10 @@ class Margin(Loss):
 
 @dataclass(frozen=True)
 class LogitMargin(Loss):
-    """Cross-entropy on the logits over the difference of the largest two (Weng et al. 2023, arXiv:2303.03680)."""
+    """Cross-entropy on the logits over the difference of the largest two (Weng et al. 2023, arXiv:2303.03680).
+
+    That divisor has no gradient, and is at least 0.001.
+    """
 
     def compute_loss(self, output: ModelOutput, goal: Goal, reference: None) -> Tensor:
         largest, second = output.logits.detach().topk(2).values.unbind(1)

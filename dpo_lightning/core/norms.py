@@ -85,7 +85,7 @@ class Norm(Component, ABC):
 
 @dataclass(frozen=True)
 class Linf(Norm):
-    """The L∞ norm: no element changes by more than ε, which is rounded down to whole 8-bit levels."""
+    """The L∞ norm: a step is α·sign(g), and no element changes by more than ε. In 8 bits, ε is rounded down."""
 
     def parse_distance(self, name: str, value: float | str) -> float:
         return parse_fraction(name, value)
@@ -116,7 +116,10 @@ def _compute_rms(images: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class L2(Norm):
-    """The L2 norm (Dong et al. 2018, section 3.3): ε is the perturbation's length on the [0, 1] scale."""
+    """The L2 norm: a step is α·g/‖g‖₂, and ε is the perturbation's length on the [0, 1] scale, in 8 bits too.
+
+    Source: Dong et al. 2018, section 3.3. It has no default ε. Noise that is a multiple of ε uses ε/√(3·H·W).
+    """
 
     def parse_epsilon(self, value: float | str) -> float:
         if value == "16/255":

@@ -59,18 +59,15 @@ class BaseAttack(ABC):
         norm: The norm of the budget.
         seed: With the IDs of a batch, it seeds torch's generator for `perturb`.
 
-    Example:
-        ```python
-        class UniformNoise(dpo.BaseAttack):
-            def perturb(self, model, images, goal):
-                return images + self.budget * torch.randn_like(images).sign()
-
-            def count_gradients(self, member_count):
-                return 0
-
-
-        run = dpo.predict(dpo.TransferAttack(attack=UniformNoise(), epsilon="8/255"))
-        ```
+    Examples:
+        >>> class RandomSigns(dpo.BaseAttack):
+        ...     def perturb(self, model, images, goal):
+        ...         return images + self.budget * torch.randn_like(images).sign()
+        ...
+        ...     def count_gradients(self, member_count):
+        ...         return 0
+        >>> RandomSigns()(model, images, dpo.Goal(labels)).gradients.tolist()
+        [0, 0]
     """
 
     epsilon: float | str = "16/255"

@@ -78,12 +78,16 @@ class UpdateRule(Component):
 
 @dataclass(frozen=True)
 class Momentum(UpdateRule):
-    """MI-FGSM (Dong et al. 2018, arXiv:1710.06081): G = ∇J(u)."""
+    """Use the gradient at the current image u: G = ∇J(u) (MI-FGSM; Dong et al. 2018, arXiv:1710.06081)."""
 
 
 @dataclass(frozen=True)
 class Nesterov(UpdateRule):
-    """NI-FGSM (Lin et al. 2020, arXiv:1908.06281): G = ∇J(u + αλg)."""
+    """Use the gradient one step ahead along the momentum g: G = ∇J(u + αλg).
+
+    Source: NI-FGSM, Lin et al. 2020, arXiv:1908.06281. torchattack's `NIFGSM` differs: it adds λ times the gradient in
+    place of the previous momentum.
+    """
 
     def compute_direction(self, images: Tensor, state: None, step: StepContext) -> tuple[Tensor, None]:
         return step.compute_gradient(images + step.step_size * step.decay * step.momentum), None
@@ -91,7 +95,7 @@ class Nesterov(UpdateRule):
 
 @dataclass(frozen=True)
 class GI(UpdateRule):
-    """Global momentum initialization (Wang et al. 2024, arXiv:2211.11236): start with the momentum of larger steps.
+    """Start with the momentum of a few larger steps (global initialization; Wang et al. 2024, arXiv:2211.11236).
 
     Args:
         warmup_steps: P, the number of steps after which the perturbation is reset.
@@ -100,8 +104,7 @@ class GI(UpdateRule):
 
     warmup_steps: int = 5
     step_factor: float = 10.0
-    ranges = {"warmup_steps": Range(1, 9, 2, limits=(0, 1000)), "step_factor": Range(2.0, 14.0, 4.0)}
-    host_fields = ("warmup_steps", "step_factor")
+    ranges = {"warmup_steps": Range(1, 9, 2, limits=(0, 1000), tensor="scalar"), "step_factor": Range(2.0, 14.0, 4.0)}
 
     @property
     def warmup(self) -> tuple[int, float]:
@@ -127,7 +130,9 @@ class NeighborhoodRule(UpdateRule):
 
 @dataclass(frozen=True)
 class VarianceTuning(NeighborhoodRule):
-    """VMI-FGSM (Wang and He 2021, arXiv:2103.15571): add the previous step's gradient variance to the gradient.
+    """Add to the gradient the previous step's difference between its neighbors' mean gradient and its own.
+
+    Source: VMI-FGSM, Wang and He 2021, arXiv:2103.15571. A step costs `samples` + 1 gradients for each copy.
 
     Args:
         radius: β, the neighborhood's radius as a multiple of ε.
@@ -151,7 +156,9 @@ class VarianceTuning(NeighborhoodRule):
 
 @dataclass(frozen=True)
 class PGN(NeighborhoodRule):
-    """Penalizing Gradient Norm (Ge et al. 2023, arXiv:2306.05225): mix each point's gradient with one a step back.
+    """Average, over random neighbors, a mix of each one's gradient and the gradient one step back from it.
+
+    Source: Penalizing Gradient Norm, Ge et al. 2023, arXiv:2306.05225.
 
     Args:
         radius: ζ, the neighborhood's radius as a multiple of ε.
@@ -177,7 +184,10 @@ class PGN(NeighborhoodRule):
 
 @dataclass(frozen=True)
 class GRA(NeighborhoodRule):
-    """Gradient Relevance Attack (Zhu et al., ICCV 2023): weight the gradient by its cosine with its neighbors' mean.
+    """Mix the gradient with its neighbors' mean, weighted by their cosine, and shrink the steps that oscillate.
+
+    Source: Gradient Relevance Attack, Zhu et al., ICCV 2023. torchattack's version shrinks an element's step on any
+    change of its momentum, and agrees with this one at an `attenuation` of 1.
 
     Args:
         radius: β, the neighborhood's radius as a multiple of ε.
@@ -211,7 +221,9 @@ class GRA(NeighborhoodRule):
 
 @dataclass(frozen=True)
 class MEF(NeighborhoodRule):
-    """Maximin Expected Flatness (Qiu et al., arXiv:2405.16181): shift each point by a momentum of its own.
+    """Average the gradients of random neighbors, each shifted by a momentum of its own.
+
+    Source: Maximin Expected Flatness, Qiu et al., arXiv:2405.16181. `mef.yaml` has its T, α and λ.
 
     Args:
         radius: γ, the neighborhood's radius as a multiple of ε.

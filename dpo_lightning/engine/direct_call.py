@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from dpo_lightning.acceleration import full_float32
 from dpo_lightning.acceleration.memory import create_chunker
+from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.ensemble import Ensemble
 from dpo_lightning.core.forward import evaluation_mode
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import to_levels, to_uint8, to_unit_range
 from dpo_lightning.core.pool import ImagePool, MemoryPool
 from dpo_lightning.core.protocol import AttackOutput, BaseAttack
+from dpo_lightning.core.rng import create_key
 from dpo_lightning.engine.surrogate import PlannedWork
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.classifier import Classifier
@@ -130,10 +132,10 @@ class DirectCall:
         return {"call_count": self.call_count}
 
     def _update_surrogate(self, module: "TransferAttack", images: Tensor) -> None:
-        """Build the surrogate, unless the device, the size of `images` and each model's dtype are as before."""
+        """Build the surrogate, unless its specs and their dtypes, the device and the images' size are as before."""
         is_shared = any(_get_shared_module(spec) is not None for spec in module.specs)
         dtypes = [weight.dtype for weight in _list_shared_weights(module.specs)]
-        key = (images.device, images.shape[2:] if is_shared else None, *dtypes)
+        key = (images.device, images.shape[2:] if is_shared else None, *dtypes, *map(id, module.specs))
         if key != self._key:
             examples = to_unit_range(to_uint8(images[:2]))
             self._surrogate = (_SharedSurrogate if is_shared else _LoadedSurrogate)(module, examples)
@@ -160,6 +162,8 @@ class DirectCall:
             targets = None if targets is None else _convert_classes("targets", targets, len(ids))
             goal = module.create_goal(ids, labels, targets, self._surrogate.class_count)
             attack = module.attack.with_float_output() if images.is_floating_point() else module.attack
+            if isinstance(attack, Attack) and attack.ensemble == "alternate":  # The seed alone orders the members.
+                attack = attack.with_options(seed=create_key(attack.seed, ids[0]))
             output = self._surrogate.run_attack(attack, clean, goal, ids, pool)
         self.call_count += 1
         if output.bad_steps.any():

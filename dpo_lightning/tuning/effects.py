@@ -24,7 +24,8 @@ class Effect(NamedTuple):
     """The fitted success rate of the selected value minus that of each value, with the other parameters as selected.
 
     Attributes:
-        worst_index: The index of the other value with the lowest fitted rate.
+        worst_index: The index of the other value with the lowest fitted rate. The data support that ranking only if
+            the lower bound of its difference is above 0.
         differences: For each value, the difference and the bounds of its 95% interval, (values, 3).
     """
 

@@ -25,7 +25,6 @@ MAX_ROUNDS = 10
 """The maximum number of fits that propose candidates."""
 EXPLORATION = 1.5
 """The factor on the posterior's standard deviation in Thompson sampling."""
-TEMPERATURE = 2.0
 CANDIDATES_PER_AXIS = 48
 MAX_CANDIDATES = 256
 START_COUNT = 32
@@ -72,7 +71,7 @@ def collect_observations(
 
 
 def _fit_surface(axes: Sequence[Axis], cache: TrialCache) -> Surface:
-    observations = collect_observations(axes, cache, lambda scores: compute_smooth_scores(scores.margin, TEMPERATURE))
+    observations = collect_observations(axes, cache, lambda scores: compute_smooth_scores(scores.margin))
     return Surface.fit(Basis(axes), observations)
 
 

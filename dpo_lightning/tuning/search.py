@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from dpo_lightning.exceptions import InputError, validate_integer
-from dpo_lightning.tuning.baselines import count_bisection_steps, search_bisection, search_grid
+from dpo_lightning.tuning.bisection import count_bisection_steps, search_bisection
 from dpo_lightning.tuning.joint import MIN_PASSES, JointPlan, count_grid_points, create_plan, run_joint_search
-from dpo_lightning.tuning.race import RaceConfig, get_race_budget, run_race
+from dpo_lightning.tuning.race import INITIAL_CANDIDATE_COUNT, get_race_budget, run_race
 from dpo_lightning.tuning.space import MAX_AXIS_VALUES, Axis, Point
 from dpo_lightning.tuning.trials import TrialCache
 
@@ -31,7 +31,6 @@ class Search:
         max_gradients: The total budget. `joint` spends it, and unset gives it that of `race`. A race stops early to
             meet it, and the other methods use fewer images.
         closing_steps: For `bisect`, the number of grid values to try afterwards on each side of the result.
-        race_config: The constants of `race`.
         seed: The seed of the candidates of `joint`.
 
     Raises:
@@ -44,7 +43,6 @@ class Search:
     get_cost: Callable[[Point], int] = lambda point: 1  # noqa: E731
     max_gradients: int | None = None
     closing_steps: int = 0
-    race_config: RaceConfig = RaceConfig()
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -81,9 +79,7 @@ class Search:
         """Return the maximum number of candidates of `grid` or `bisect`, or the initial number of `race`."""
         if self.method == "bisect":
             return count_bisection_steps(axis) + 2 + 2 * self.closing_steps
-        if self.method == "grid":
-            return len(axis.values)
-        return min(len(axis.values), self.race_config.initial_candidate_count)
+        return len(axis.values) if self.method == "grid" else min(len(axis.values), INITIAL_CANDIDATE_COUNT)
 
     def count_usable_images(self, image_count: int) -> int:
         """Return how many of `image_count` images the budget allows the search to use."""
@@ -120,7 +116,7 @@ class Search:
             if self.method == "race":
                 value = self._race_axis(cache, point, axis, budget)
             elif self.method == "grid":
-                value = search_grid(axis, compute_score)
+                value = max(axis.values, key=compute_score)
             else:
                 value = search_bisection(axis, compute_score, self.closing_steps)
             point = point | {axis.name: value}
@@ -137,7 +133,6 @@ class Search:
             lambda index, count: cache.compute_scores(points[index], count, axis.name).margin,
             lambda index, count: max(0, count - cache.count_scored_images(points[index])) * costs[index],
             budget,
-            self.race_config,
         )
         return axis.values[best_index]
 

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dpo_lightning.core.attack import Attack
+from dpo_lightning.core.attack import MAX_COPIES, MAX_STEPS, Attack
 from dpo_lightning.core.component import get_short_name
 from dpo_lightning.core.losses import CrossEntropy
 from dpo_lightning.core.parameters import index_parameters, list_parameters, replace_components, with_parameters
 from dpo_lightning.core.pixels import parse_fraction
 from dpo_lightning.core.transforms import Range
+from dpo_lightning.core.transforms.combine import list_nested
 from dpo_lightning.exceptions import InputError
 
 Point = dict[str, Any]
@@ -43,15 +43,8 @@ class Axis:
     stronger: str = "higher"
 
 
-def get_tunable_names(attack: Attack) -> list[str]:
-    """Return the names of the tunable parameters of the components, and then those of the attack."""
-    return list(dict.fromkeys([*list_parameters(attack), *ATTACK_PARAMETERS]))
-
-
-def get_default_tuned_names(attack: Attack) -> list[str]:
-    """Return what a search varies by default: every component's parameters, except the default loss's temperature."""
-    parameters = list_parameters(attack).items()
-    return [name for name, parameter in parameters if attack.components[parameter.slot] != CrossEntropy()]
+def _format_tunable_names(attack: Attack) -> str:
+    return ", ".join(dict.fromkeys([*list_parameters(attack), *ATTACK_PARAMETERS]))
 
 
 def with_official_values(attack: Attack) -> Attack:
@@ -65,9 +58,16 @@ def select_baseline(attack: Attack) -> Attack:
     For one method, that has the official values. A combination has none, and keeps its configured values: each
     member's default was chosen for that member alone, so a gain over the defaults would overstate the search's.
     """
-    owners = [owner for component in attack.components for _, owner in component.list_owners()]
-    is_combination = sum(bool(owner.ranges) and owner != CrossEntropy() for owner in owners) > 1
+    is_combination = sum(bool(item.ranges) and item != CrossEntropy() for item in list_nested(*attack.components)) > 1
     return attack if is_combination else with_official_values(attack)
+
+
+def get_baseline_kind(baseline: Attack) -> str:
+    """Return whose values `baseline` has: `configured`, `official`, or the `default` ones of a user's component."""
+    if baseline != with_official_values(baseline):
+        return "configured"
+    modules = [type(item).__module__ for item in list_nested(*baseline.components) if item.ranges]
+    return "official" if all(module.startswith("dpo_lightning.") for module in modules) else "default"
 
 
 def _get_range(attack: Attack, name: str) -> Range | None:
@@ -132,25 +132,15 @@ def _create_grid(name: str, low: float, high: float, step: float) -> tuple[float
     return Range(low, high, step).grid if high > low else (low,)
 
 
-def _get_copy_counts(attack: Attack) -> tuple[int, ...]:
-    """Return the divisors of T·N that give a valid attack, in O(√(T·N)) time."""
-    total, copy_counts = attack.steps * attack.copy_count, []
-    small_divisors = [divisor for divisor in range(1, math.isqrt(total) + 1) if total % divisor == 0]
-    for divisor in sorted({*small_divisors, *(total // divisor for divisor in small_divisors)}):
-        with suppress(InputError):
-            copy_counts.append(replace(attack, steps=total // divisor, copies=divisor).copy_count)
-    return tuple(copy_counts)
-
-
 def _get_default_values(attack: Attack, name: str) -> tuple[Any, ...]:
     if declared := _get_range(attack, name):
         return _create_grid(name, declared.low, declared.high, declared.step)
     if name == "loss":
         return "cross_entropy", "logit"
-    if name == EPSILON:
-        return tuple(budget for divisor in (8, 4, 2, 1) if (budget := attack.budget / divisor) >= 1 / 255)
     if name == "copies":
-        return _get_copy_counts(attack)
+        total, group = attack.steps * attack.copy_count, attack.transform.group
+        counts = range(group, min(total, MAX_COPIES) + 1, group)
+        return tuple(count for count in counts if total % count == 0 and total // count <= MAX_STEPS)
     sizes = {attack.alpha, *(attack.budget * numerator / 16 for numerator in (1, 2, 3, 4, 6, 8, 12, 16))}
     return tuple(sorted({round(size, 10) for size in sizes}))
 
@@ -158,8 +148,8 @@ def _get_default_values(attack: Attack, name: str) -> tuple[Any, ...]:
 def _parse_value(attack: Attack, axis: Axis, value: Any) -> float:
     if axis.name == "step_size":
         return round(attack.norm.parse_step_size(value, attack.budget), 10)
-    if axis.name == EPSILON:
-        return round(parse_fraction(axis.name, value, maximum=math.inf), 10)
+    if axis.name == EPSILON or (isinstance(value, str) and "/" in value):
+        value = round(parse_fraction(axis.name, value, maximum=math.inf), 10)
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -182,14 +172,16 @@ def _parse_override(attack: Attack, axis: Axis, override: Any) -> Sequence[Any]:
         return _create_grid(axis.name, low, high, _parse_value(attack, axis, step))
     if declared:
         return _create_grid(axis.name, low, high, declared.step)
+    if axis.name == EPSILON:
+        doubled = (max(low or high / 8, 1 / 255) * 2**exponent for exponent in range(32))
+        return [low, *(budget for budget in doubled if budget < high * (1 - 1e-6)), high]
     return [value for value in _get_default_values(attack, axis.name) if low <= value <= high]
 
 
 def _parse_axis(attack: Attack, name: str, override: Any) -> Axis:
     """Create an axis whose values are not yet validated against the attack, which takes far longer."""
     if name not in ATTACK_PARAMETERS and name not in index_parameters(attack):
-        names = ", ".join(get_tunable_names(attack))
-        raise InputError(f"The attack has no parameter {name} to vary. It has {names}.")
+        raise InputError(f"The attack has no parameter {name} to vary. It has {_format_tunable_names(attack)}.")
     declared = _get_range(attack, name)
     axis = (
         Axis(name, (), not declared.is_integer, declared.stronger) if declared else Axis(name, (), name == "step_size")
@@ -223,11 +215,14 @@ def create_axis(attack: Attack, name: str, override: Any = None) -> Axis:
 def create_epsilon_axis(attack: Attack, override: Any = None) -> Axis:
     """Create the grid of budgets. `override` is as for `create_axis`, and defaults to ε/8, ε/4, ε/2 and ε.
 
+    A range without a step doubles from its lower end, and includes both ends: `2/255..12/255` is 2, 4, 8 and 12 levels.
+
     Raises:
         InputError: If a budget is invalid in the attack's norm, or there are fewer than two.
     """
     axis = Axis(EPSILON, (), continuous=True)
-    values = _get_default_values(attack, EPSILON) if override is None else _parse_override(attack, axis, override)
+    defaults = [budget for divisor in (8, 4, 2, 1) if (budget := attack.budget / divisor) >= 1 / 255]
+    values = defaults if override is None else _parse_override(attack, axis, override)
     budgets = sorted({attack.norm.parse_epsilon(value) for value in values})
     if len(budgets) < 2:
         raise InputError(
@@ -239,8 +234,9 @@ def create_epsilon_axis(attack: Attack, override: Any = None) -> Axis:
 
 def _select_names(attack: Attack, tune: Sequence[str] | None, overrides: Mapping[str, Any]) -> list[str]:
     """Return each parameter of `tune` and `overrides` once. An override's spelling of a parameter wins."""
-    parameters = index_parameters(attack)
-    names = [*(get_default_tuned_names(attack) if tune is None else tune), *overrides]
+    parameters, owners = index_parameters(attack), list_nested(*attack.components)
+    defaults = [name for name, item in list_parameters(attack).items() if owners[item.owner_index] != CrossEntropy()]
+    names = [*(defaults if tune is None else tune), *overrides]
     if len({parameters.get(name, name) for name in overrides}) < len(overrides):
         raise InputError(f"--space names one parameter twice, in two spellings: {', '.join(overrides)}. Keep one.")
     selected = list({parameters.get(name, name): name for name in names}.values())
@@ -256,7 +252,7 @@ def create_space(attack: Attack, tune: Sequence[str] | None, overrides: Mapping[
 
     Args:
         attack: The initial attack.
-        tune: The parameters to vary, in order. Defaults to `get_default_tuned_names`.
+        tune: The parameters to vary, in order. Defaults to every component's, except the default loss's temperature.
         overrides: The user's values by parameter, as for `create_axis`. A single value fixes the parameter.
 
     Returns:
@@ -280,6 +276,6 @@ def create_space(attack: Attack, tune: Sequence[str] | None, overrides: Mapping[
     attack = apply_point(attack, fixed_point)
     axes = [axis for name in names if len((axis := create_axis(attack, name, overrides.get(name))).values) > 1]
     if not axes:
-        tunable_names = ", ".join(get_tunable_names(attack))
+        tunable_names = _format_tunable_names(attack)
         raise InputError(f"The attack has no parameter left to vary. Name one of {tunable_names} with --tune.")
     return attack, axes

@@ -92,11 +92,10 @@ class TrialCache:
 
     def compute_scores(self, point: Point, image_count: int, parameter: str) -> CandidateScores:
         """Return the scores of `point` on the first `image_count` images, for the search of `parameter`."""
-        key, cached_count = frozenset(point.items()), self.count_scored_images(point)
-        if image_count > cached_count:
+        if image_count > (cached_count := self.count_scored_images(point)):
             job = Job(point, self.order[cached_count:image_count])
             self._add_scores(job, self.objective(*job))
-        trial = self.trials[key]
+        trial = self.trials[frozenset(point.items())]
         if parameter not in trial.parameters:
             trial.parameters.append(parameter)
         return CandidateScores(*(array[:, :image_count] for array in trial.scores))

@@ -56,10 +56,9 @@ def test_predict_with_l2_keeps_the_saved_images_within_the_budget(cli, tmp_path)
 
 
 SEARCHES = [
-    ({"update_rule": PGN}, "PGN.radius", "PGN.radius", [1, 4]),
-    ({"refinements": ["SGM"]}, "SGM.gamma", "SGM.gamma", [0.1, 0.9]),
-    ({"transform": CHAIN}, "BSR.blocks", "BSR.blocks", [1, 3]),
-    ({"transform": CHAIN}, "0_blocks", "BSR.blocks", [1, 3]),
+    ({"update_rule": PGN}, "PGN.radius", [1, 4]),
+    ({"refinements": ["SGM"]}, "SGM.gamma", [0.1, 0.9]),
+    ({"transform": CHAIN}, "BSR.blocks", [1, 3]),
 ]
 
 
@@ -68,30 +67,30 @@ def parametrize_searches(*fast_names):
     cases = [
         pytest.param(*case, id=case[1], marks=[] if case[1] in fast_names else [pytest.mark.slow]) for case in SEARCHES
     ]
-    return pytest.mark.parametrize(("model", "name", "column", "values"), cases)
+    return pytest.mark.parametrize(("model", "name", "values"), cases)
 
 
-@parametrize_searches("SGM.gamma", "0_blocks")
-def test_optimize_over_a_component_parameter_stores_the_best_value(cli, tmp_path, model, name, column, values):
+@parametrize_searches("SGM.gamma", "BSR.blocks")
+def test_optimize_over_a_component_parameter_stores_the_best_value(cli, tmp_path, model, name, values):
     config = write_attack_config(tmp_path, **model)
     cli(
         "optimize", config, f"--tune={name}", f"--space.{name}={values}", "--search=grid", "--holdout=0", "--output=run"
     )
     ((best_name, best_value),) = dpo.Run("run").best.items()
-    assert best_name in (name, column)
+    assert best_name == name
     assert sorted(float(row[best_name]) for row in read_rows("run/trials.csv")) == values
-    field = column.partition(".")[2]
+    field = name.partition(".")[2]
     assert f"{field}: {best_value}" in yaml.safe_dump(yaml.safe_load(Path("run/best.yaml").read_text())["model"])
     cli("predict", config, "--config=run/best.yaml", "--data.tuned_on=null", "--output=best")
     assert read_results("best")[1] == read_results("run")[1]
 
 
 @parametrize_searches("PGN.radius")
-def test_sweep_over_a_component_parameter_attacks_with_each_value(cli, tmp_path, model, name, column, values):
+def test_sweep_over_a_component_parameter_attacks_with_each_value(cli, tmp_path, model, name, values):
     config = write_attack_config(tmp_path, **model)
     cli("sweep", config, f"--tune={name}", f"--space.{name}={values}", "--steps=[1]", "--kl_images=0", "--output=run")
     rows = read_rows("run/sweep.csv")
-    assert {row["parameter"] for row in rows} in ({name}, {column})
+    assert {row["parameter"] for row in rows} == {name}
     assert sorted({float(row["value"]) for row in rows}) == values
     assert read_summary("run")["gradients"] == len(values) * IMAGE_COUNT * 2 * (2 if "update_rule" in model else 1)
 

@@ -6,8 +6,9 @@ import dpo_lightning as dpo
 from dpo_lightning.cli.lightning_cli import AttackCLI
 from dpo_lightning.options.config_file import get_bundled_config_directory
 
-TIM, DIM = dpo.TIM(5), dpo.DIM(1.1, 0.7)
+TIM, DIM, NEAREST_DIM = dpo.TIM(5), dpo.DIM(1.1, 0.7), dpo.DIM(1.137, 1, "nearest")
 TARGETED = {"steps": 300, "step_size": "2/255"}
+SURROGATES = dict.fromkeys(("pna", "tgr", "fpr"), "vit_base_patch16") | {"bpa": "torchvision:resnet50/IMAGENET1K_V1"}
 METHODS = {
     "mi": (10, dpo.Attack()),
     "ni": (10, dpo.Attack(update_rule=dpo.Nesterov())),
@@ -20,7 +21,7 @@ METHODS = {
     "bpa": (10, dpo.Attack(refinements=[dpo.BPA(3, 1, 10)])),
     "linbp": (20, dpo.Attack(refinements=[dpo.LinBP(3, 1)])),
     "ghost": (10, dpo.Attack(refinements=[dpo.Ghost(0.16)])),
-    "cfm": (300, dpo.Attack(dpo.Chain([dpo.DIM(1.137, 1), TIM]), loss="logit", refinements=[dpo.CFM()], **TARGETED)),
+    "cfm": (300, dpo.Attack(dpo.Chain([NEAREST_DIM, TIM]), loss="logit", refinements=[dpo.CFM()], **TARGETED)),
     "pna": (10, dpo.Attack(dpo.PatchOut(130), refinements=[dpo.PNA()])),
     "tgr": (10, dpo.Attack(refinements=[dpo.TGR(0.25, 0.75, 0.5)])),
     "fpr": (10, dpo.Attack(refinements=[dpo.FPR()])),
@@ -50,7 +51,7 @@ def test_method_config_has_the_published_settings_and_cost(name):
     model = AttackCLI("predict", ["--config", f"{name}.yaml"]).config_init["model"]
     assert (model.attack.cost, model.attack) == METHODS[name]
     assert (model.target is not None) == (name in ("logit", "logit_margin", "s4st", "cfm"))
-    assert model.specs[0].label.startswith("vit_base_patch16" if name in ("pna", "tgr", "fpr") else "resnet50")
+    assert model.specs[0].label.startswith(SURROGATES.get(name, "resnet50"))
 
 
 def test_every_method_config_is_tested():

@@ -44,16 +44,8 @@ def test_preset_step_scales_with_epsilon(name):
     assert load_attack(name, {"model.epsilon": "4/255"}).alpha == pytest.approx(load_attack(name).alpha / 4)
 
 
-@pytest.mark.parametrize("name", ["fast_r50", "strong_r50"])
-def test_resnet_presets_differ_only_in_steps(name):
-    assert replace(load_attack(name), steps=20) == load_attack("quick_r50")
-
-
-def test_mix_is_the_targeted_preset_and_keeps_the_released_step_and_parameter_names():
-    mix = load_attack("mix")
-    assert replace(mix, steps=200) == load_attack("targeted_r50")
-    assert mix.alpha == pytest.approx(8 / 255)
-    assert {"1_kernel", "0_share"} <= set(mix.transform.get_ranges())
+def test_mix_keeps_its_released_step_size():
+    assert load_attack("mix").alpha == pytest.approx(8 / 255)
 
 
 @pytest.mark.parametrize("name", PRESETS)

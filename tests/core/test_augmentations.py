@@ -108,7 +108,7 @@ def test_affine_draws_follow_their_distributions():
 
 
 def test_affine_with_an_unknown_padding_raises():
-    with pytest.raises(InputError, match="padding must be zeros, border or reflection, not 'wrap'"):
+    with pytest.raises(InputError, match="padding must be zeros or border or reflection, not 'wrap'"):
         Affine(padding="wrap")
 
 

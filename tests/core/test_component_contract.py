@@ -18,6 +18,7 @@ from core_utils import (
     create_ids,
     create_resnet,
     create_vit,
+    with_grid_values,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -164,7 +165,7 @@ ALL_TRANSFORMS = dpo.Chain([COMPONENTS[name] for name in sorted(REGISTRY[dpo.Tra
     "component", [ALL_TRANSFORMS, *map(COMPONENTS.get, NON_TRANSFORMS)], ids=["Chain", *NON_TRANSFORMS]
 )
 def test_config_round_trips_by_short_name_and_by_import_path(component, tmp_path):
-    component = component.with_values({name: bounds.grid[-1] for name, bounds in component.get_ranges().items()})
+    component = with_grid_values(component, -1)
     attack, cls = create_attack(component), type(component)
     config = get_attack_config(attack)
     by_path = json.dumps(config)

@@ -93,6 +93,11 @@ def test_each_call_and_row_has_new_draws_that_the_seed_reproduces(options):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_calls_of_one_step_alternate_between_all_members():
+    attack = dpo.TransferAttack([Net(0), Net(1)], None, steps=1, ensemble="alternate")
+    assert len(torch.stack([attack(IMAGES, LABELS) for _ in range(12)]).unique(dim=0)) == 2
+
+
 @pytest.mark.parametrize("options", [{}, {"refinements": [dpo.SGM()]}, {"loss": dpo.FIA(samples=1)}], ids=str)
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_call_sees_the_current_weights_and_leaves_the_model_unchanged(options, mode):

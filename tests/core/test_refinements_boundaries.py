@@ -22,7 +22,7 @@ from torch import nn
 
 import dpo_lightning as dpo
 from dpo_lightning.core.ensemble import Ensemble
-from dpo_lightning.core.forward import Followed
+from dpo_lightning.core.forward import OutputWrapper
 
 PERTURBED = IMAGES + 0.06 * torch.randn(IMAGES.shape, generator=torch.Generator().manual_seed(1)).sign()
 
@@ -125,7 +125,7 @@ def test_gradient_blur_filters_the_gradient_before_each_downsampling(name, stren
 )
 def test_refinement_selects_the_documented_layers(name, refinement, expected):
     refined = dpo.Attack(refinements=[refinement]).refine_model(timm.create_model(name), torch.zeros(1, 3, 224, 224))
-    assert [name for name, layer in refined.named_modules() if isinstance(layer, Followed)] == expected
+    assert [name for name, layer in refined.named_modules() if isinstance(layer, OutputWrapper)] == expected
 
 
 def test_network_without_a_matching_boundary_is_refused():

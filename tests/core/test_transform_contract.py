@@ -17,6 +17,7 @@ from core_utils import (
     create_ids,
     create_random_images,
     transform_images,
+    with_grid_values,
 )
 from tiny import create_images
 
@@ -24,16 +25,27 @@ from dpo_lightning.core import transforms
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.component import BindContext
 from dpo_lightning.core.goal import Goal
+from dpo_lightning.core.parameters import list_parameters
 from dpo_lightning.core.pool import MemoryPool
 from dpo_lightning.core.transforms import SIA, SIM, SSIM, Chain, Identity, Noise, OneOf, Rotation
 from dpo_lightning.core.transforms.stm import STM
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.tuning.space import apply_point
+
+
+def list_transform_parameters(transform):
+    return {name: item for name, item in list_parameters(Attack(transform)).items() if "CrossEntropy" not in name}
+
+
+def with_value(transform, name, value):
+    return apply_point(Attack(transform), {name: value}).transform
+
 
 CASES = BATCHED_TRANSFORMS | {
     "user": PerCopyTransform(),
     "OneOf-user": OneOf([SIA(), Noise(), Chain([Rotation(), PerCopyTransform()])]),
 }
-PARAMETERS = [(case, name) for case, transform in CASES.items() for name in transform.get_ranges()]
+PARAMETERS = [(case, name) for case, transform in CASES.items() for name in list_transform_parameters(transform)]
 SIZE, COUNT = (13, 18), 8
 every_transform = pytest.mark.parametrize("transform", CASES, indirect=True)
 every_parameter = pytest.mark.parametrize(("transform", "name"), PARAMETERS, indirect=["transform"])
@@ -114,9 +126,10 @@ def test_subclass_of_a_batched_transform_with_a_per_copy_method_raises(method):
 
 @every_parameter
 def test_every_parameter_changes_the_output(transform, name):
-    grid, images = transform.get_ranges()[name].grid, create_random_images(20, SIZE)
-    first, last = (transform.with_values({name: value}) for value in (grid[0], grid[-1]))
-    assert last.get_values() == transform.get_values() | {name: grid[-1]}
+    grid, images = list_transform_parameters(transform)[name].range.grid, create_random_images(20, SIZE)
+    first, last = (with_value(transform, name, value) for value in (grid[0], grid[-1]))
+    before, after = ({k: v.value for k, v in list_transform_parameters(item).items()} for item in (transform, last))
+    assert after == before | {name: grid[-1]}
     assert (
         first.smooth(transform_images(first, images)) - last.smooth(transform_images(last, images))
     ).abs().max() > 0.01
@@ -124,13 +137,13 @@ def test_every_parameter_changes_the_output(transform, name):
 
 @every_parameter
 def test_every_value_of_the_grid_runs(transform, name):
-    for value in transform.get_ranges()[name].grid:
-        assert transform_images(transform.with_values({name: value}), create_random_images(2, SIZE)).isfinite().all()
+    for value in list_transform_parameters(transform)[name].range.grid:
+        assert transform_images(with_value(transform, name, value), create_random_images(2, SIZE)).isfinite().all()
 
 
 @every_parameter
 def test_with_values_out_of_range_raises(transform, name):
-    bounds = transform.get_ranges()[name]
+    bounds = list_transform_parameters(transform)[name].range
     invalid_values = [
         bounds.limits[0] - 1,
         bounds.limits[1] + 1,
@@ -140,12 +153,12 @@ def test_with_values_out_of_range_raises(transform, name):
         *([3.5] if bounds.is_integer else []),
     ]
     for value in invalid_values:
-        with pytest.raises(InputError, match=f"'s {name.split('_')[-1]} must be a .*, not {value!r}"):
-            transform.with_values({name: value})
+        with pytest.raises(InputError, match=f"'s {name.split('.')[-1]} must be a .*, not {value!r}"):
+            with_value(transform, name, value)
 
 
-@every_transform
-@pytest.mark.parametrize("name", ["blokcs", "7_blocks"])
+@pytest.mark.parametrize("transform", [SIA(), Chain([SIA()])], ids=str)
+@pytest.mark.parametrize("name", ["blokcs", "0_blocks"])
 def test_with_values_with_an_unknown_name_raises(transform, name):
     with pytest.raises(InputError, match=f"has no parameter {name}"):
         transform.with_values({name: 3})
@@ -168,7 +181,7 @@ def test_transform_gradient_matches_finite_differences(transform):
 
 @every_transform
 def test_transform_round_trips_through_init_args_pickle_and_defaults(transform):
-    changed = transform.with_values({name: bounds.grid[-1] for name, bounds in transform.get_ranges().items()})
+    changed = with_grid_values(transform, -1)
     assert changed.with_defaults() == transform
     assert type(changed)(**changed.get_init_args()) == changed == pickle.loads(pickle.dumps(changed))
     assert str(transform).startswith(f"{type(transform).__name__}(")

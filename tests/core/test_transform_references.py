@@ -161,6 +161,19 @@ def test_dim_enlarges_pads_and_resizes_with_its_probability():
     assert torch.equal(transform_images(DIM(probability=0), create_random_images(3)), create_random_images(3))
 
 
+@pytest.mark.parametrize(("rate", "size"), [(1.137, FULL_SIZE), (2.1, SIZE)])
+def test_dim_with_nearest_interpolation_matches_torch(rate, size):
+    def resize_nearest(image, window):
+        canvas, (height, width), (top, left) = (field.long().tolist() for field in window)
+        padded = image.new_zeros(1, 3, *canvas)
+        padded[..., top : top + height, left : left + width] = F.interpolate(image[None], (height, width))
+        return F.interpolate(padded, size)[0]
+
+    assert_matches_reference(DIM(rate, 1, "nearest"), resize_nearest, 20, size)
+    assert DIM().with_values({"interpolation": "nearest"}).get_init_args()["interpolation"] == "nearest"
+    assert DIM().get_init_args() == {"rate": 1.1, "probability": 0.5}
+
+
 def test_dem_cycles_through_five_rates():
     rates = draw_copies(DEM(), 10, FULL_SIZE).canvas[:, 0] / 224
     assert rates.tolist() == pytest.approx([1.14, 1.27, 1.40, 1.53, 1.66] * 2, abs=0.011)

@@ -72,6 +72,17 @@ class CustomNoise(dpo.Noise):
 
 
 @dataclass(frozen=True)
+class ExtendedNoise(CustomNoise):
+    offset: float = 0.0
+    ranges = {**dpo.Noise.ranges, "offset": dpo.Range(0.0, 1.0, 0.5, tensor="row")}
+
+
+def test_row_parameter_of_a_subclass_shares_a_batch_only_if_it_declares_the_range(model):
+    assert set(list_row_parameters(dpo.Attack(ExtendedNoise()), model)) >= {"offset"}
+    assert "amplitude" not in list_row_parameters(dpo.Attack(ExtendedNoise()), model)
+
+
+@dataclass(frozen=True)
 class CustomRule(dpo.Momentum):
     pass
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from core_utils import Gain
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +13,14 @@ from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.transforms import BSR, DEM, TIM, Chain, Noise, Range
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.tuning import CandidateScores, Search, TrialCache
-from dpo_lightning.tuning.space import Axis, apply_point, create_axis, create_space
+from dpo_lightning.tuning.space import (
+    Axis,
+    apply_point,
+    create_axis,
+    create_epsilon_axis,
+    create_space,
+    get_baseline_kind,
+)
 
 GRID = Axis("z", tuple(np.linspace(0, 1, 25).round(10).tolist()), continuous=True)
 
@@ -190,7 +198,7 @@ def test_create_space_with_maximum_steps_and_copies_returns_within_seconds():
         (Noise(), {"amplitude": "." * 10**6 + ":"}, "not a value"),
         (Noise(), {"amplitude": True}, "not a value"),
         (Chain([Noise()] * 101), {}, "limit of 100"),
-        (Chain([Noise()] * 21), {f"{index}_amplitude": "0.001..1:0.001" for index in range(21)}, "limit of 20,000"),
+        (Chain([Noise()] * 21), {f"Noise#{n}.amplitude": "0.001..1:0.001" for n in range(1, 22)}, "limit of 20,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -201,3 +209,40 @@ def test_create_space_past_limit_raises_input_error(transform, overrides, messag
 
 def test_create_axis_at_limit_returns_1000_values():
     assert len(create_axis(Attack(FineNoise()), "amplitude", "0.001..1:0.001").values) == 1000
+
+
+@pytest.mark.parametrize(
+    ("override", "levels"),
+    [
+        ("2/255..8/255", [2, 4, 8]),
+        ("3/255..32/255", [3, 6, 12, 24, 32]),
+        ("0..4/255", [0, 1, 2, 4]),
+        ("0.0078..0.031", [2, 4, 8]),
+        ("2/255..8/255:2/255", [2, 4, 6, 8]),
+    ],
+)
+def test_create_epsilon_axis_with_a_range_includes_both_ends(override, levels):
+    assert create_epsilon_axis(Attack(), override).values == tuple(level / 255 for level in levels)
+
+
+@given(st.integers(1, 20), st.integers(1, 5), st.integers(1, 30), st.sampled_from(["step_size", "amplitude"]))
+def test_create_axis_with_fractions_includes_both_ends(low, step, count, name):
+    override = f"{low}/255..{low + count * step}/255:{step}/255"
+    expected = [(low + index * step) / 255 for index in range(count + 1)]
+    assert create_axis(Attack(Noise()), name, override).values == pytest.approx(expected)
+
+
+def test_apply_point_changes_only_the_named_member_of_a_nested_chain():
+    def create_attack(amplitude, blocks):
+        return Attack(Chain([Noise(), Chain([BSR(blocks), Noise(amplitude)])]))
+
+    assert apply_point(create_attack(0.1, 2), {"Noise#2.amplitude": 0.3, "BSR.blocks": 4}) == create_attack(0.3, 4)
+    with pytest.raises(InputError, match="no parameter 1_0_blocks.*It has Noise#1.amplitude, BSR.blocks"):
+        create_axis(create_attack(0.1, 2), "1_0_blocks")
+
+
+@pytest.mark.parametrize(
+    ("transform", "kind"), [(BSR(), "official"), (Gain(), "default"), (Chain([BSR(3), Gain()]), "configured")]
+)
+def test_get_baseline_kind_calls_only_built_in_defaults_official(transform, kind):
+    assert get_baseline_kind(Attack(transform)) == kind

@@ -69,9 +69,9 @@ class Refinement(Component, ABC):
         return 1
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
-        """Return the `tensor_fields`. A layer reads them from `get_current_pass().get_bound(refinement)`.
+        """Return the parameters whose `Range` sets `tensor`, for layers to read with `ForwardPass.get_bound`.
 
-        A search changes those fields without refining the model again. A change of any other field does that.
+        A search changes those without refining the model again, so `refine_model` must not read them.
         """
         return {name: context.to_tensor(float(getattr(self, name))) for name in self.tensor_fields}
 

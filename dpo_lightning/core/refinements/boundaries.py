@@ -34,26 +34,26 @@ def _list_boundaries(trial: Trial) -> list[tuple[Call, float]]:
 
 @dataclass(frozen=True)
 class FeatureDecay(Refinement):
-    """Moves one layer's output toward that of the clean image under the same transform.
+    """Move one layer's output toward that of the clean image under the same transform.
 
     A victim responds to a perturbation less than the surrogate that made it. The later layers thus get a weaker one,
-    and their gradient stays informative after the surrogate is fooled. This is the decay of ILPD (Li et al. 2023,
-    arXiv:2304.13410), whose clean features are untransformed. Each copy takes a forward pass of the clean image up to
-    the layer, which is no gradient.
+    and their gradient stays informative after the surrogate is fooled. It is our variant of `ILPD` (Li et al. 2023,
+    arXiv:2304.13410), which also works with any loss and with transforms that move pixels. Each copy takes a forward
+    pass of the clean image up to the layer, which counts as no gradient. With mean logits, that pass runs every member
+    but the last in full. It is off in a feature loss's setup and in DeCoWA's inner step.
 
     Args:
         weight: The weight of the adversarial image's features. The clean image's have the rest.
-        depth: The layer is the block's end nearest to this fraction of the convolutions and linear layers.
+        depth: The layer is the block's end nearest to this fraction of the convolutions and linear layers. The
+            default selects `layer2` of ResNet-50, and `blocks.4` of a ViT with 12 blocks.
     """
 
     weight: float = 0.5
     depth: float = 0.45
     ranges = {
-        "weight": Range(0.2, 1.0, 0.1, limits=(0.001, 1), stronger="lower"),
+        "weight": Range(0.2, 1.0, 0.1, limits=(0.001, 1), stronger="lower", tensor="row"),
         "depth": Range(0.15, 0.75, 0.15, limits=(0, 1)),
     }
-    tensor_fields = ("weight",)
-    row_fields = ("weight",)
     needs_clean_pass = True
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
@@ -81,19 +81,17 @@ class _CleanMixing(PassLayer):
 
 @dataclass(frozen=True)
 class GradientBlur(Refinement):
-    """Blurs the gradient of each feature map that the next block downsamples.
+    """Blur the gradient of each feature map that the next block of a CNN downsamples. It is our addition.
 
     The backward pass of a stride of 2 leaves a checkerboard pattern, which is particular to the surrogate. A 3×3
-    binomial kernel removes that pattern. The stem's output, above a quarter of the input's side, is left as it is.
+    binomial kernel removes it: in a ResNet, after `layer1`, `layer2` and `layer3`, but not after the stem.
 
     Args:
         strength: The weight of the blurred gradient. The unchanged one has the rest.
     """
 
     strength: float = 1.0
-    ranges = {"strength": Range(0.0, 1.0, 0.25, limits=(0, 1))}
-    tensor_fields = ("strength",)
-    row_fields = ("strength",)
+    ranges = {"strength": Range(0.0, 1.0, 0.25, limits=(0, 1), tensor="row")}
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         trial = run_trial(model, examples)

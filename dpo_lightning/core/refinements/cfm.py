@@ -36,10 +36,13 @@ _recorded_features: ContextVar[dict[_ModelKey, _Features] | None] = ContextVar("
 
 @dataclass(frozen=True)
 class CFM(Refinement):
-    """Clean Feature Mixup (Byun et al. 2023, arXiv:2305.14846): mixes clean images' features into the forward pass.
+    """Mix clean images' features into random layers (Clean Feature Mixup; Byun et al. 2023, arXiv:2305.14846).
 
-    It applies to the output of each linear layer, and of each convolution at a quarter of the input's side or less.
-    The clean features take one forward pass of the pool for each batch, which is no gradient.
+    It applies to each linear layer, and to each convolution at a quarter of the input's side or less, that runs once
+    per pass with the batch as its first dimension. torchvision's ViT thus mixes only in its MLPs and head. The layers
+    are drawn for each copy, and the ratios for each channel, also of tokens. The clean features come from `pool_size`
+    images of the data set, not from the batch, unless the attack is called without a data set. They take one forward
+    pass for each batch, which counts as no gradient.
 
     Args:
         probability: The probability that a layer mixes, for each copy.
@@ -50,9 +53,10 @@ class CFM(Refinement):
     probability: float = 0.1
     max_ratio: float = 0.75
     pool_size: int = 8
-    ranges = {"probability": Range(0.0, 0.3, 0.05, limits=(0, 1)), "max_ratio": Range(0.25, 1.0, 0.25, limits=(0, 1))}
-    tensor_fields = ("probability", "max_ratio")
-    row_fields = ("probability", "max_ratio")
+    ranges = {
+        "probability": Range(0.0, 0.3, 0.05, limits=(0, 1), tensor="row"),
+        "max_ratio": Range(0.25, 1.0, 0.25, limits=(0, 1), tensor="row"),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

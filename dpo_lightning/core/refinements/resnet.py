@@ -62,9 +62,11 @@ class _ReluRefinement(Refinement):
 
 @dataclass(frozen=True)
 class BPA(_ReluRefinement):
-    """Backward Propagation Attack (Wang et al. 2023, arXiv:2306.12685): smooth derivatives of ReLU and max-pooling.
+    """Give the later blocks' ReLUs SiLU's derivative, and the stem's max-pooling that of a softmax over each window.
 
-    The later blocks' ReLUs use SiLU's derivative, and the stem's max-pooling that of a softmax over each window.
+    Source: Backward Propagation Attack, Wang et al. 2023, arXiv:2306.12685. It fits timm's and torchvision's ResNets
+    and ResNeXts with unhooked `nn.ReLU` modules, and excludes `LinBP`. As in TransferAttack, the zero padding takes
+    part in the softmax. It is much weaker on `resnet50.a1_in1k` than on the weights of `bpa.yaml`.
 
     Args:
         first_stage: The stage of the first block that changes: 3 in `layer3.1`.
@@ -73,8 +75,7 @@ class BPA(_ReluRefinement):
     """
 
     temperature: float = 10.0
-    ranges = {**_ReluRefinement.ranges, "temperature": Range(2.0, 18.0, 4.0, stronger="lower")}
-    tensor_fields = ("temperature",)
+    ranges = {**_ReluRefinement.ranges, "temperature": Range(2.0, 18.0, 4.0, stronger="lower", tensor="scalar")}
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         replaced = [(block, name) for block, relus in self.list_relus(model) for name in relus.values()]
@@ -147,19 +148,18 @@ class _SmoothMaxPoolFunction(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class LinBP(_ReluRefinement):
-    """Linear Backpropagation (Guo et al. 2020, arXiv:2012.03528): the later branches' ReLUs have the derivative 1.
+    """Give the later branches' ReLUs the derivative 1 (Linear Backpropagation; Guo et al. 2020, arXiv:2012.03528).
 
-    Each branch's input gradient is rescaled, for each copy, to the L2 norm that it has with the true derivative.
-    That takes a second backward pass through those branches, so a gradient counts as two.
+    Each branch's input gradient is rescaled, for each copy, to the L2 norm that it has with the true derivative. That
+    takes a second backward pass through those branches, so a gradient counts as two. It fits the models that `BPA`
+    fits.
 
     Args:
         first_stage: The stage of the first block that changes: 3 in `layer3.1`.
         first_block: Its index in that stage: 1 in `layer3.1`.
     """
 
-    @property
-    def passes(self) -> int:
-        return 2
+    passes = 2
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         blocks = self.list_relus(model)
@@ -258,15 +258,17 @@ class _MeasureFunction(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Ghost(Refinement):
-    """Ghost Networks (Li et al. 2020, arXiv:1812.03413): each pass multiplies every shortcut by random factors.
+    """Multiply every shortcut by random factors in each pass (Ghost Networks; Li et al. 2020, arXiv:1812.03413).
+
+    It fits timm's and torchvision's ResNets and ResNeXts. The paper's dropout for networks without shortcuts is
+    omitted.
 
     Args:
         spread: Λ. The factors are drawn from U(1 - Λ, 1 + Λ), for each copy, block and channel.
     """
 
     spread: float = 0.16
-    ranges = {"spread": Range(0.0, 0.32, 0.04, limits=(0, 1))}
-    tensor_fields = ("spread",)
+    ranges = {"spread": Range(0.0, 0.32, 0.04, limits=(0, 1), tensor="scalar")}
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         blocks = convert_blocks(model, "Ghost")

@@ -20,19 +20,24 @@ _FIRST_RESNET_BLOCK = re.compile(r"(^|\.)layer\d+\.0\.")
 
 @dataclass(frozen=True)
 class SGM(Refinement):
-    """Skip Gradient Method (Wu et al. 2020, arXiv:2002.05990): more of the gradient flows through the shortcuts.
+    """Multiply each residual branch's gradient by `gamma`, so that more of it flows through the shortcuts.
 
-    It multiplies the gradient of each residual branch that has an identity shortcut by `gamma`. The first block of
-    each ResNet stage is exempt.
+    Source: Skip Gradient Method, Wu et al. 2020, arXiv:2002.05990. It fits any model with sums x + f(x) in which f
+    calls a module once per pass, and so not DenseNet. It exempts projection shortcuts and each ResNet stage's first
+    block, but not `layer3.10` and `layer3.20`, as the authors' name test does. It omits their rescaling by the batch's
+    standard deviation, which changes no direction.
 
     Args:
         gamma: γ. The default is the authors' for ResNets. Tune it for other architectures.
+
+    Examples:
+        >>> attack = dpo.TransferAttack(model, None, refinements=[dpo.SGM(gamma=0.6)])
+        >>> attack(images, labels).shape == images.shape
+        True
     """
 
     gamma: float = 0.2
-    ranges = {"gamma": Range(0.2, 1.0, 0.1, limits=(0, 1), stronger="lower")}
-    tensor_fields = ("gamma",)
-    row_fields = ("gamma",)
+    ranges = {"gamma": Range(0.2, 1.0, 0.1, limits=(0, 1), stronger="lower", tensor="row")}
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         calls = list(map(_select_cheapest_call, _list_branches(run_trial(model, examples))))

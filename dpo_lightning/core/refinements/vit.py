@@ -20,7 +20,10 @@ FPR_BLOCKS = (0, 1, 4, 9, 11)
 
 @dataclass(frozen=True)
 class PNA(Refinement):
-    """Pay No Attention (Wei et al. 2022, arXiv:2109.04176): no gradient flows through the attention probabilities."""
+    """Stop the gradient of the attention probabilities (Pay No Attention; Wei et al. 2022, arXiv:2109.04176).
+
+    It fits timm's and torchvision's `VisionTransformer`. `pna.yaml` adds the paper's `PatchOut`.
+    """
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         blocks = list(chain(*list_encoders(model, "PNA")))
@@ -36,10 +39,12 @@ class _StopGradient(PassLayer):
 
 @dataclass(frozen=True)
 class TGR(Refinement):
-    """Token Gradient Regularization (Zhang et al. 2023, arXiv:2303.15754): zeroes extreme tokens' gradients.
+    """Scale three gradients in each block, and zero their extreme tokens (Token Gradient Regularization).
 
-    In each block and copy it scales three gradients. Of the attention scores' gradient, it zeroes the row and column
-    of each head's maximum and minimum. Of the other two, it zeroes each channel's maximum and minimum over the tokens.
+    Source: Zhang et al. 2023, arXiv:2303.15754. It fits timm's and torchvision's `VisionTransformer`. Of the attention
+    scores' gradient, it zeroes the row and column of each head's maximum and minimum. That is before the softmax, as in
+    torchattack, where the paper has the attention map. Of the other two, it zeroes each channel's maximum and minimum
+    over the tokens. The extremes are each copy's own, not those of the batch's first image, and ties are all zeroed.
 
     Args:
         attention_scale: The factor of the attention scores' gradient.
@@ -50,8 +55,9 @@ class TGR(Refinement):
     attention_scale: float = 0.25
     qkv_scale: float = 0.75
     mlp_scale: float = 0.5
-    tensor_fields = ("attention_scale", "qkv_scale", "mlp_scale")
-    ranges = dict.fromkeys(tensor_fields, Range(0.25, 1.0, 0.25, limits=(0, 1), stronger="lower"))
+    ranges = dict.fromkeys(
+        ("attention_scale", "qkv_scale", "mlp_scale"), Range(0.25, 1.0, 0.25, (0, 1), "lower", "scalar")
+    )
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         blocks = list(chain(*list_encoders(model, "TGR")))
@@ -115,10 +121,11 @@ class _TokenFunction(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class FPR(Refinement):
-    """Forward Propagation Refinement (Ren et al. 2025, arXiv:2503.15404): noisy attention, and embedding momentum.
+    """Add noise to the attention, and momentum to each branch's output (Forward Propagation Refinement).
 
-    In `blocks`, the attention probabilities A become softmax(A ⊙ M), with M from U(1 - `spread`, 1 + `spread`). Each
-    attention and MLP output o becomes e = `scale`·o + `decay`·(the same copy's e in its previous pass).
+    Source: Ren et al. 2025, arXiv:2503.15404. It fits timm's and torchvision's `VisionTransformer`. In `blocks`, the
+    attention probabilities A become softmax(A ⊙ M), with M from U(1 - `spread`, 1 + `spread`). Each attention and MLP
+    output o becomes e = `scale`·o + `decay`·(the same copy's e in its previous gradient, at first 0).
 
     Args:
         spread: d, the half-width of M's distribution.
@@ -133,11 +140,10 @@ class FPR(Refinement):
     decay: float = 0.3
     blocks: Sequence[int] | None = None
     ranges = {
-        "spread": Range(5.0, 45.0, 10.0, limits=(0, 1000)),
-        "scale": Range(0.6, 1.0, 0.1, limits=(0, 1), stronger="lower"),
-        "decay": Range(0.0, 0.5, 0.1, limits=(0, 1)),
+        "spread": Range(5.0, 45.0, 10.0, limits=(0, 1000), tensor="scalar"),
+        "scale": Range(0.6, 1.0, 0.1, limits=(0, 1), stronger="lower", tensor="scalar"),
+        "decay": Range(0.0, 0.5, 0.1, limits=(0, 1), tensor="scalar"),
     }
-    tensor_fields = ("spread", "scale", "decay")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
 """A random affine transform in one resampling."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,6 @@ from dpo_lightning.core.component import Range
 from dpo_lightning.core.copies import CopyBatch
 from dpo_lightning.core.transforms.base import BatchTransform
 from dpo_lightning.core.transforms.functional import get_centered_coordinates, sample_bilinear
-from dpo_lightning.exceptions import InputError
-
-Padding = Literal["zeros", "border", "reflection"]
 
 
 class AffineDraws(NamedTuple):
@@ -28,7 +25,7 @@ class AffineDraws(NamedTuple):
 
 @dataclass(frozen=True)
 class Affine(BatchTransform):
-    """Flip horizontally, scale and rotate about the center, and shift, in one bilinear resampling.
+    """Flip horizontally, scale and rotate about the center, and shift, in one bilinear resampling. Our addition.
 
     Args:
         shrink: The scale factor is log-uniform from 1/shrink to `enlarge`.
@@ -45,22 +42,16 @@ class Affine(BatchTransform):
     shift: float = 0.1
     degrees: float = 10.0
     flip: float = 0.5
-    padding: Padding = "reflection"
+    padding: Literal["zeros", "border", "reflection"] = "reflection"
     stretch: float = 1.0
     ranges = {
-        "shrink": Range(1.0, 2.6, 0.2, limits=(1, 100)),
-        "enlarge": Range(1.0, 2.6, 0.2, limits=(1, 100)),
-        "shift": Range(0.0, 0.5, 0.1, limits=(0, 1)),
-        "degrees": Range(0.0, 60.0, 10.0, limits=(0, 180)),
-        "flip": Range(0.0, 0.5, 0.25, limits=(0, 1)),
-        "stretch": Range(1.0, 1.8, 0.2, limits=(1, 100)),
+        "shrink": Range(1.0, 2.6, 0.2, limits=(1, 100), tensor="row"),
+        "enlarge": Range(1.0, 2.6, 0.2, limits=(1, 100), tensor="row"),
+        "shift": Range(0.0, 0.5, 0.1, limits=(0, 1), tensor="row"),
+        "degrees": Range(0.0, 60.0, 10.0, limits=(0, 180), tensor="row"),
+        "flip": Range(0.0, 0.5, 0.25, limits=(0, 1), tensor="row"),
+        "stretch": Range(1.0, 1.8, 0.2, limits=(1, 100), tensor="row"),
     }
-    row_fields = ("shrink", "enlarge", "shift", "degrees", "flip", "stretch")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.padding not in get_args(Padding):
-            raise InputError(f"Affine's padding must be zeros, border or reflection, not {self.padding!r}.")
 
     def draw_batch(self, copies: CopyBatch) -> AffineDraws:
         rng = copies.rng

@@ -51,7 +51,7 @@ class Transform(Component, ABC):
 
     @property
     def copies(self) -> int:
-        """The official N."""
+        """The default N: the official number of copies in a step."""
         return 20
 
     @property
@@ -95,8 +95,17 @@ class ImageTransform(Transform):
 class BatchTransform(Transform):
     """A transform that handles a whole chunk with tensor operations: define `draw_batch` and `apply_batch`.
 
-    Within those methods, a tunable float field is a scalar tensor, so a search changes it without compiling again.
-    They must not read a tensor's value on the host, or give a tensor a shape that depends on a draw.
+    Within those methods, a tunable float field is a scalar tensor, so a search changes it without compiling again. They
+    must not read a tensor's value on the host, or give a tensor a shape that depends on a draw.
+
+    Examples:
+        >>> class Darken(dpo.BatchTransform):
+        ...     def draw_batch(self, copies):
+        ...         return copies.rng.uniform(1, 1, 1)
+        ...
+        ...     def apply_batch(self, images, draws):
+        ...         return images * draws
+        >>> adversarial = dpo.TransferAttack(model, Darken(), steps=2)(images, labels)
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -141,9 +150,7 @@ class BatchTransform(Transform):
 class Identity(BatchTransform):
     """No transform: plain MI-FGSM (Dong et al. 2018, arXiv:1710.06081)."""
 
-    @property
-    def copies(self) -> int:
-        return 1
+    copies = 1
 
     def draw_batch(self, copies: CopyBatch) -> None:
         return None

@@ -3,7 +3,7 @@
 The paper gives them no official values. Each default is a moderate value on the paper's grid.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -24,16 +24,14 @@ from dpo_lightning.core.transforms.functional import (
 
 @dataclass(frozen=True)
 class Translation(BatchTransform):
-    """Shift the image down and right, with wraparound (the DPO paper, section 3.2).
+    """Shift the image down and right (the DPO paper, section 3.2). The wraparound and the default are ours.
 
     Args:
         pixels: Each of the two shifts is uniform on the integers from 0 to `pixels`.
     """
 
     pixels: int = 60
-    ranges = {"pixels": Range(20, 220, 40, limits=(0, 100_000))}
-    tensor_fields = ("pixels",)
-    row_fields = ("pixels",)
+    ranges = {"pixels": Range(20, 220, 40, limits=(0, 100_000), tensor="row")}
 
     def draw_batch(self, copies: CopyBatch) -> Tensor:
         return copies.rng.integers(broadcast_rows(self.pixels, 2) + 1, 2)
@@ -48,15 +46,14 @@ class Translation(BatchTransform):
 
 @dataclass(frozen=True)
 class Rotation(BatchTransform):
-    """Rotate the image counter-clockwise about its center, with black corners (the DPO paper, section 3.2).
+    """Rotate the image in one direction (the DPO paper, section 3.2): here counter-clockwise, with black corners.
 
     Args:
         degrees: The angle is uniform on (0, degrees).
     """
 
     degrees: float = 40.0
-    ranges = {"degrees": Range(10.0, 160.0, 30.0, limits=(0, 360))}
-    row_fields = ("degrees",)
+    ranges = {"degrees": Range(10.0, 160.0, 30.0, limits=(0, 360), tensor="row")}
 
     def draw_batch(self, copies: CopyBatch) -> Tensor:
         return self.degrees * copies.rng.uniform()
@@ -69,15 +66,14 @@ class Rotation(BatchTransform):
 
 @dataclass(frozen=True)
 class Noise(BatchTransform):
-    """Add uniform noise to each element (the DPO paper, section 3.2).
+    """Add uniform noise to each element, without clipping (the DPO paper, section 3.2). The default is ours.
 
     Args:
         amplitude: The noise is uniform on ±amplitude, on the [0, 1] scale.
     """
 
     amplitude: float = 0.1
-    ranges = {"amplitude": Range(0.02, 0.5, 0.02, limits=(0, 1))}
-    row_fields = ("amplitude",)
+    ranges = {"amplitude": Range(0.02, 0.5, 0.02, limits=(0, 1), tensor="row")}
 
     def draw_batch(self, copies: CopyBatch) -> Tensor:
         return broadcast_rows(self.amplitude, 4) * copies.rng.uniform_noise(3, *copies.size)
@@ -88,15 +84,14 @@ class Noise(BatchTransform):
 
 @dataclass(frozen=True)
 class Resize(BatchTransform):
-    """Shrink the image, and place it at random on a black canvas of the original size (the DPO paper, section 3.2).
+    """Shrink the image (the DPO paper, section 3.2). We restore its size by padding with black, at a random offset.
 
     Args:
         scale: The factor is uniform on (scale, 1).
     """
 
     scale: float = 0.7
-    ranges = {"scale": Range(0.1, 0.9, 0.1, limits=(0.01, 1), stronger="lower")}
-    row_fields = ("scale",)
+    ranges = {"scale": Range(0.1, 0.9, 0.1, limits=(0.01, 1), stronger="lower", tensor="row")}
 
     def draw_batch(self, copies: CopyBatch) -> Window:
         return draw_window(copies.rng, copies.size, self.scale + (1 - self.scale) * copies.rng.uniform())
@@ -107,13 +102,13 @@ class Resize(BatchTransform):
 
 @dataclass(frozen=True)
 class Zoom(Resize):
-    """Enlarge a random crop to the image's size.
+    """Enlarge a random crop to the image's size. It is our addition, the reverse of `Resize`.
 
     Args:
         scale: The crop's side, as a fraction of the image's, is uniform on (scale, 1).
     """
 
-    row_fields = ("scale",)
+    ranges = {"scale": replace(Resize.ranges["scale"])}  # An inherited range loses its `tensor="row"`.
 
     def apply_batch(self, images: Tensor, draws: Window) -> Tensor:
         return crop_and_resize(images, draws)

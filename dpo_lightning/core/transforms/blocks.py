@@ -23,8 +23,6 @@ class BlockTransform(BatchTransform):
         block_mask: Tensor
         """Within a step: whether each of the slots for a piece is in use, (capacity,)."""
 
-    tensor_fields = ("blocks",)
-
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         """Add `block_mask`, after checking that each block gets at least one pixel."""
         if self.blocks > (side := min(context.size)):
@@ -154,25 +152,33 @@ def _apply_grid(images: Tensor, draws: Grid) -> Tensor:
 
 @dataclass(frozen=True)
 class BSR(BlockTransform):
-    """Block Shuffle and Rotation (Wang et al. 2024, arXiv:2308.10299).
+    """Cut the image into blocks, rotate them and shuffle them (Block Shuffle and Rotation).
+
+    Source: Wang et al. 2024, arXiv:2308.10299. Every copy gets a new layout, with black in the gaps. The authors' code
+    reuses 20 layouts, fills with grey, and has r = 22.9°. The same r is not equally strong in both geometries, or at
+    another b.
 
     Args:
-        blocks: b, the number of blocks along each axis.
+        blocks: b, the number of blocks along each axis, so 1 only rotates. If the DPO paper's split number counts
+            cuts, add 1.
         degrees: r, the maximum angle.
-        geometry: `strips` rotates whole strips, like the PyTorch ports. `blocks` rotates each block of one grid, like
-            the authors' TensorFlow code.
+        geometry: `strips`, as in the PyTorch ports, rotates b strips along a random axis by uniform angles, and cuts
+            and shuffles each on its own. Sizes differ by at most a factor of 2. `blocks`, as in the authors' TensorFlow
+            code, shuffles the rows and columns of one grid, and rotates each block by a normal angle with σ = r/2.
+
+    Examples:
+        >>> attack = dpo.TransferAttack(model, dpo.BSR(blocks=3, degrees=40), steps=2, copies=4)
+        >>> attack(images, labels).shape == images.shape
+        True
     """
 
     blocks: int = 2
     degrees: float = 24.0
     geometry: Literal["strips", "blocks"] = "strips"
-    ranges = {"blocks": Range(1, 9, 1, limits=(1, 64)), "degrees": Range(20.0, 160.0, 20.0, limits=(0, 180))}
-    row_fields = ("degrees",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.geometry not in ("strips", "blocks"):
-            raise InputError(f"BSR's geometry is strips or blocks, not {self.geometry!r}.")
+    ranges = {
+        "blocks": Range(1, 9, 1, limits=(1, 64), tensor="scalar"),
+        "degrees": Range(20.0, 160.0, 20.0, limits=(0, 180), tensor="row"),
+    }
 
     def draw_batch(self, copies: CopyBatch) -> Strips | Grid:
         if self.geometry == "strips":
@@ -189,14 +195,14 @@ class BSR(BlockTransform):
 
 @dataclass(frozen=True)
 class BlockShuffle(BlockTransform):
-    """BSR's strips without the rotation (the DPO paper, section 3.2).
+    """Shuffle blocks as `BSR`'s strips do, without the rotation (the DPO paper, section 3.2).
 
     Args:
-        blocks: The number of blocks along each axis.
+        blocks: The number of blocks along each axis. It is our reading of the paper's z cuts, whose grid starts at 2.
     """
 
     blocks: int = 3
-    ranges = {"blocks": Range(2, 10, 1, limits=(1, 64))}
+    ranges = {"blocks": Range(2, 10, 1, limits=(1, 64), tensor="scalar")}
 
     def draw_batch(self, copies: CopyBatch) -> Strips:
         return _draw_strips(copies, self.block_mask, 0)

@@ -45,7 +45,9 @@ def adjust_colors(images: Tensor, changes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ColorJitter(BatchTransform):
-    """Adjust brightness, contrast, saturation and hue at random, in that order. The result is clipped to [0, 1].
+    """Adjust brightness, contrast, saturation and hue at random, and clip to [0, 1] after each.
+
+    The adjustments are torchvision's, but always in that order. It is our addition.
 
     Args:
         brightness: Its factor is uniform on 1 ± brightness.
@@ -59,12 +61,11 @@ class ColorJitter(BatchTransform):
     saturation: float = 0.4
     hue: float = 0.1
     ranges = {
-        "brightness": Range(0.0, 1.0, 0.2, limits=(0, 1)),
-        "contrast": Range(0.0, 1.0, 0.2, limits=(0, 1)),
-        "saturation": Range(0.0, 1.0, 0.2, limits=(0, 1)),
-        "hue": Range(0.0, 0.5, 0.1, limits=(0, 0.5)),
+        "brightness": Range(0.0, 1.0, 0.2, limits=(0, 1), tensor="row"),
+        "contrast": Range(0.0, 1.0, 0.2, limits=(0, 1), tensor="row"),
+        "saturation": Range(0.0, 1.0, 0.2, limits=(0, 1), tensor="row"),
+        "hue": Range(0.0, 0.5, 0.1, limits=(0, 0.5), tensor="row"),
     }
-    row_fields = ("brightness", "contrast", "saturation", "hue")
 
     def draw_batch(self, copies: CopyBatch) -> Tensor:
         bounds = (self.brightness, self.contrast, self.saturation, self.hue)
@@ -78,13 +79,14 @@ class ColorJitter(BatchTransform):
 class LumaGradient(Identity):
     """Leave the input unchanged, and reduce the gradient's color: its difference from the mean over the channels.
 
+    The perturbation then changes brightness more than color. It is our addition.
+
     Args:
         chroma: The factor on that difference. With 0, the three channels get the same gradient.
     """
 
     chroma: float = 0.5
-    ranges = {"chroma": Range(0.0, 1.0, 0.25, limits=(0, 1), stronger="lower")}
-    row_fields = ("chroma",)
+    ranges = {"chroma": Range(0.0, 1.0, 0.25, limits=(0, 1), stronger="lower", tensor="row")}
 
     def smooth(self, gradient: Tensor) -> Tensor:
         mean = gradient.mean(1, keepdim=True)

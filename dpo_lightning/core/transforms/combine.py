@@ -1,7 +1,7 @@
-"""Combinations of transforms. In `get_ranges`, a member's parameter has the key `<index>_<name>`, from 0."""
+"""Combinations of transforms."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -46,25 +46,6 @@ class Combination(BatchTransform):
     def select_rows(self, rows: Tensor | slice) -> Self:
         return self.with_attributes({"members": [member.select_rows(rows) for member in self.members]})
 
-    def list_owners(self) -> list[tuple[str, Component]]:
-        nested = (
-            (f"{i}_{prefix}", owner) for i, member in enumerate(self.members) for prefix, owner in member.list_owners()
-        )
-        return [("", self), *nested]
-
-    def get_values(self) -> dict[str, Any]:
-        return {f"{i}_{k}": v for i, member in enumerate(self.members) for k, v in member.get_values().items()}
-
-    def with_values(self, values: Mapping[str, Any]) -> Self:
-        members, direct_values = list(self.members), {}
-        for key, value in values.items():
-            index, _, name = key.partition("_")
-            if index.isdecimal() and int(index) < len(members):
-                members[int(index)] = members[int(index)].with_values({name: value})
-            else:
-                direct_values[key] = value
-        return super().with_values({"members": members, **direct_values})
-
     def with_defaults(self) -> Self:
         return self.with_values({"members": [member.with_defaults() for member in self.members]})
 
@@ -95,17 +76,21 @@ class ChainDraws(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain(Combination):
-    """Apply several transforms in sequence, each with independent draws.
+    """Apply several transforms in sequence, each with independent draws. N defaults to the members' largest.
 
     Args:
         members: The transforms, first to last.
+
+    Examples:
+        >>> dpo.Attack(dpo.Chain([dpo.DIM(), dpo.SIM()])).copy_count
+        5
     """
 
     members: list[Transform]
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if any(isinstance(owner, PatchOut) for member in self.members[1:] for _, owner in member.list_owners()):
+        if any(isinstance(member, PatchOut) for member in list_nested(*self.members[1:])):
             raise InputError("PatchOut restores patches of the clean image, so it must be the first member of a Chain.")
 
     @property
@@ -152,9 +137,8 @@ class Chain(Combination):
 
 
 def _has_smoothing(transform: Transform) -> bool:
-    if isinstance(transform, Combination):
-        return any(map(_has_smoothing, transform.members))
-    return type(transform).smooth is not Transform.smooth
+    leaves: list[Any] = [item for item in list_nested(transform) if not isinstance(item, Combination)]
+    return any(type(leaf).smooth is not Transform.smooth for leaf in leaves)
 
 
 class OneOfDraws(NamedTuple):
@@ -168,6 +152,10 @@ class OneOfDraws(NamedTuple):
 @dataclass(frozen=True)
 class OneOf(Combination):
     """Apply one of several transforms, picked at random for each copy.
+
+    `TIM`, `LumaGradient` and `DEM` act on several copies together, so they belong in a `Chain` next to it. On a GPU,
+    each member has a fixed number of rows, which fewer than one chunk in a billion exceeds. A copy that does not fit is
+    dropped, and counts as a bad step.
 
     Args:
         members: The transforms.
@@ -202,7 +190,7 @@ class OneOf(Combination):
         return max(member.passes for member in self.members)
 
     def get_values(self) -> dict[str, Any]:
-        return {"share": self._get_share(), **super().get_values()}
+        return {"share": self._get_share()}
 
     def with_defaults(self) -> Self:
         return super().with_defaults().with_values({"share": None})

@@ -39,7 +39,9 @@ def _solve_spline(mesh: int, capacity: int, size: tuple[int, int], device: torch
 
 @dataclass(frozen=True)
 class DeCoWA(BatchTransform):
-    """Deformation-Constrained Warping Attack (Lin et al. 2024, arXiv:2402.03951). Each copy takes two passes.
+    """Warp by a random thin-plate spline, after one gradient step that makes the warp milder.
+
+    Source: Deformation-Constrained Warping Attack, Lin et al. 2024, arXiv:2402.03951. A copy costs two gradients.
 
     Args:
         spread: c. On a 3×3 mesh over [-1, 1]², the center moves by up to ±spread/2 on each axis. On a finer mesh the
@@ -52,8 +54,8 @@ class DeCoWA(BatchTransform):
     spread: float = 2.0
     mesh: int = 3
     step: float = 0.01 / 32
-    ranges = {"spread": Range(0.4, 3.2, 0.4), "mesh": Range(3, 5, 1, limits=(3, 16))}
-    tensor_fields = ("mesh", "step")
+    ranges = {"spread": Range(0.4, 3.2, 0.4), "mesh": Range(3, 5, 1, limits=(3, 16), tensor="scalar")}
+    passes = 2
 
     if TYPE_CHECKING:
         identity_grid: Tensor = torch.empty(0)
@@ -65,10 +67,6 @@ class DeCoWA(BatchTransform):
         super().__post_init__()
         if not 0 <= self.step <= 1:
             raise InputError(f"DeCoWA's step must be from 0 to 1, not {self.step}.")
-
-    @property
-    def passes(self) -> int:
-        return 2
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         spline = _solve_spline(self.mesh, self.get_capacity("mesh", context), context.size, context.device)

@@ -1,4 +1,4 @@
-"""Batched resampling with parameters for each image. Interpolation is bilinear, with `align_corners=False`."""
+"""Batched resampling with parameters for each image. By default it is bilinear, with `align_corners=False`."""
 
 from typing import NamedTuple
 
@@ -70,9 +70,15 @@ def draw_resize_pad(rng: BatchRng, size: tuple[int, int], rate: Tensor, is_appli
     return Window(sides + margin, sides + growth, rng.integers((margin - growth).long(), 2).float())
 
 
-def _get_taps(positions: Tensor, input_size: Tensor | int, output_size: Tensor | int) -> tuple[Tensor, Tensor]:
+def _get_taps(
+    positions: Tensor, input_size: Tensor | int, output_size: Tensor | int, is_nearest: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return the two input indices, and their weights, from which a resize computes each of `positions`."""
-    sources = ((positions + 0.5) * (input_size / output_size) - 0.5).clamp(min=0).clamp(max=input_size - 1)
+    if is_nearest:  # In this order, the rounding is that of `F.interpolate`.
+        sources = (positions * (torch.ones_like(positions) * input_size / output_size)).floor()
+    else:
+        sources = (positions + 0.5) * (input_size / output_size) - 0.5
+    sources = sources.clamp(min=0).clamp(max=input_size - 1)
     fraction = sources - sources.floor()
     return torch.stack([sources.floor(), sources.ceil()], -1), torch.stack([1 - fraction, fraction], -1)
 
@@ -83,7 +89,7 @@ def _to_matrix(indices: Tensor, weights: Tensor, side: int) -> Tensor:
     return matrix.scatter_add(2, indices.flatten(2).long(), weights.flatten(2))
 
 
-def resize_and_pad(images: Tensor, window: Window) -> Tensor:
+def resize_and_pad(images: Tensor, window: Window, is_nearest: bool = False) -> Tensor:
     """Resize each image into its window, fill the rest of the canvas with black, and resize the canvas back.
 
     Both resizes are linear and act on each axis separately, so they are one matrix for each axis, whatever the canvas.
@@ -91,9 +97,10 @@ def resize_and_pad(images: Tensor, window: Window) -> Tensor:
     matrices = []
     for axis, side in enumerate(images.shape[2:]):
         canvas, size, corner = (field[:, axis, None, None] for field in window)
-        canvas_indices, canvas_weights = _get_taps(torch.arange(side, device=images.device), canvas[..., 0], side)
+        outputs = torch.arange(side, device=images.device)
+        canvas_indices, canvas_weights = _get_taps(outputs, canvas[..., 0], side, is_nearest)
         positions = canvas_indices - corner
-        indices, weights = _get_taps(positions, side, size)
+        indices, weights = _get_taps(positions, side, size, is_nearest)
         is_inside = (positions >= 0) & (positions < size)
         matrices.append(_to_matrix(indices, weights * (canvas_weights * is_inside)[..., None], side))
     return multiply_axes(images, *matrices)

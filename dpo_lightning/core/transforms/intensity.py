@@ -16,15 +16,16 @@ from dpo_lightning.exceptions import InputError
 
 @dataclass(frozen=True)
 class SIM(BatchTransform):
-    """Scale-Invariant Method (Lin et al. 2020, arXiv:1908.06281), without Nesterov's step: divide copy i by 2^i.
+    """Divide copy i by 2^i (Scale-Invariant Method; Lin et al. 2020, arXiv:1908.06281).
+
+    Nesterov's step is a separate update rule. When N differs from `scales`, the cycle continues in the next step.
 
     Args:
         scales: m, the number of scales. It is also the official N.
     """
 
     scales: int = 5
-    ranges = {"scales": Range(1, 8, 1, limits=(1, 32))}
-    tensor_fields = ("scales",)
+    ranges = {"scales": Range(1, 8, 1, limits=(1, 32), tensor="scalar")}
 
     @property
     def copies(self) -> int:
@@ -41,20 +42,21 @@ class SIM(BatchTransform):
 class Admix(BatchTransform):
     """Admix (Wang et al. 2021, arXiv:2102.00436): add another clean image, then divide by 1, 2, 4, 8 or 16.
 
+    Each partner serves five consecutive copies. It is any other clean image of the data set, which needs two images or
+    more. Other code takes adversarial images from the batch. Of a data set above 1 GiB, the partners are a fixed random
+    subset. The scales fade to black, whereas the authors' fade to grey.
+
     Args:
         strength: η, the weight of the other image.
     """
 
     strength: float = 0.2
     ranges = {"strength": Range(0.1, 0.5, 0.02, limits=(0, 1))}
+    copies = 15
 
     if TYPE_CHECKING:
         partners: Tensor = torch.empty(0)
         """Within a step: the data set's clean images, uint8, (P, 3, H, W)."""
-
-    @property
-    def copies(self) -> int:
-        return 15
 
     def prepare(self, pool: ImagePool) -> None:
         if len(pool.sorted_ids) < 2:
@@ -85,18 +87,17 @@ def _create_dct_matrix(side: int, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SSIM(BatchTransform):
-    """Spectrum simulation, also called SSA or SSM (Long et al. 2022, arXiv:2207.05382).
+    """Add Gaussian noise, then scale each DCT coefficient at random (spectrum simulation, also called SSA or SSM).
 
-    It adds Gaussian noise with σ = ε, then scales each DCT coefficient at random. The gradient is taken at the
-    transformed image, as in the authors' code.
+    Source: Long et al. 2022, arXiv:2207.05382. As in the authors' code, the gradient is taken at the transformed image.
+    The noise has σ = ε and momentum is on, whereas that code has σ = 16/255 and no momentum.
 
     Args:
         rho: ρ. Each coefficient's factor is uniform on 1 ± rho.
     """
 
     rho: float = 0.5
-    ranges = {"rho": Range(0.3, 0.9, 0.1, limits=(0, 1))}
-    row_fields = ("rho",)
+    ranges = {"rho": Range(0.3, 0.9, 0.1, limits=(0, 1), tensor="row")}
 
     def draw_batch(self, copies: CopyBatch) -> tuple[Tensor, Tensor]:
         noise = copies.epsilon * copies.rng.normal_noise(3, *copies.size)

@@ -84,10 +84,11 @@ def _apply_pixel_operators(images: Tensor, operator: PixelOperator, shifts: Tens
 
 @dataclass(frozen=True)
 class OPS(BatchTransform):
-    """Operator-Perturbation-based Stochastic optimization (Guo et al., CVPR 2025).
+    """Add noise, then apply a random chain of flips, cyclic shifts, rotations, dimmings and resizes.
 
-    The first copy is the unchanged image. The other N-1 pair about √N noises with √N chains each: 30 by 30 at the
-    official N of 901, and 4 by 5 at N = 21.
+    Source: Operator-Perturbation-based Stochastic optimization, Guo et al., CVPR 2025. The first copy is the unchanged
+    image. The other N-1 pair about √N noises with √N chains each: 30 by 30 at the official N of 901, and 4 by 5 at N =
+    21. Each chain is drawn anew, not from a pool.
 
     Args:
         beta: β. The noises' radii run from 0.25 to 1.5 times βε.
@@ -96,16 +97,12 @@ class OPS(BatchTransform):
 
     beta: float = 2.0
     length: int = 4
-    ranges = {"beta": Range(0.5, 4.0, 0.5), "length": Range(1, 6, 1, limits=(1, 32))}
-    tensor_fields = ("length",)
+    ranges = {"beta": Range(0.5, 4.0, 0.5), "length": Range(1, 6, 1, limits=(1, 32), tensor="scalar")}
+    copies = 901
 
     if TYPE_CHECKING:
         stage_count: int = 0
         operator_table: Tensor = torch.empty(0)
-
-    @property
-    def copies(self) -> int:
-        return 901
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         table = context.to_tensor([list(map(float, operator)) for operator in PIXEL_OPERATORS])

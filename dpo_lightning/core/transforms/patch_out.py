@@ -20,21 +20,20 @@ GRID_SIDE = 14
 class PatchOut(BatchTransform):
     """PatchOut (Wei et al. 2022, arXiv:2109.04176): restore the clean image outside random patches of a 14×14 grid.
 
+    It must come first in a `Chain`. The clean images stay on the device, so a data set above 1 GiB is refused. As in
+    torchattack, the paper's L2 term is omitted from the loss.
+
     Args:
         patches: The number of the 196 patches that keep the perturbation.
     """
 
     patches: int = 130
-    ranges = {"patches": Range(40, 190, 30, limits=(1, GRID_SIDE**2), stronger="lower")}
-    tensor_fields = ("patches",)
+    ranges = {"patches": Range(40, 190, 30, limits=(1, GRID_SIDE**2), stronger="lower", tensor="scalar")}
+    copies = 1
 
     if TYPE_CHECKING:
         clean_pixels: Tensor = torch.empty(0)
         """Within a step: the data set's clean images, uint8, (P, 3, H, W)."""
-
-    @property
-    def copies(self) -> int:
-        return 1
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         if (limit := len(context.pool.indices)) < (count := len(context.pool.sorted_ids)):

@@ -79,7 +79,10 @@ def _resample_rows(images: Tensor, matrices: Tensor, row_bands: Tensor) -> Tenso
 
 @dataclass(frozen=True)
 class S4ST(BatchTransform):
-    """S4ST (Liu et al., arXiv:2410.13891): one color adjustment or flip, then rescale each block of a 2×3 or 3×2 grid.
+    """Apply one color adjustment or flip, then rescale each block of a 2×3 or 3×2 grid in place, with antialiasing.
+
+    Source: Liu et al. 2024, arXiv:2410.13891. A block's minimum side, the authors' 30 pixels at 224, scales with the
+    image.
 
     Args:
         rate: r. A block's scale factor is uniform on (1/r, r).
@@ -91,15 +94,11 @@ class S4ST(BatchTransform):
     probability: float = 0.9
     augmentation: float = 1.0
     ranges = {
-        "rate": Range(1.1, 2.9, 0.2, limits=(1, 8)),
-        "probability": Range(0.5, 1.0, 0.1, limits=(0, 1)),
-        "augmentation": Range(0.0, 1.0, 0.25, limits=(0, 1)),
+        "rate": Range(1.1, 2.9, 0.2, limits=(1, 8), tensor="row"),
+        "probability": Range(0.5, 1.0, 0.1, limits=(0, 1), tensor="row"),
+        "augmentation": Range(0.0, 1.0, 0.25, limits=(0, 1), tensor="row"),
     }
-    row_fields = ("rate", "probability", "augmentation")
-
-    @property
-    def copies(self) -> int:
-        return 1
+    copies = 1
 
     def draw_batch(self, copies: CopyBatch) -> S4STDraws:
         rng, (height, width) = copies.rng, copies.size

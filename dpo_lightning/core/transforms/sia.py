@@ -58,14 +58,17 @@ def _find_sources(pieces: Tensor, shifts: Tensor, is_flipped: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SIA(BlockTransform):
-    """Structure Invariant Attack (Wang et al. 2023, arXiv:2309.14700): one of seven operations on each block.
+    """Apply a random operation to each block of a random grid, in place (Structure Invariant Attack).
+
+    Source: Wang et al. 2023, arXiv:2309.14700. The operations are TransferAttack's seven: two cyclic shifts, two flips,
+    a half turn, dimming, and clipped noise.
 
     Args:
         blocks: The number of blocks along each axis.
     """
 
     blocks: int = 3
-    ranges = {"blocks": Range(1, 8, 1, limits=(1, 64))}
+    ranges = {"blocks": Range(1, 8, 1, limits=(1, 64), tensor="scalar")}
 
     def draw_batch(self, copies: CopyBatch) -> BlockOperations:
         rng, capacity, pieces = copies.rng, len(self.block_mask), []

@@ -102,13 +102,15 @@ def _copy_to_device(network: StyleNetwork, device: torch.device) -> StyleNetwork
 
 @dataclass(frozen=True)
 class STM(BatchTransform):
-    """Style Transfer Method (Ge et al. 2023, arXiv:2308.10601): mix the image with a restyled copy, and add noise.
+    """Average the image with a copy in a random painting style, and add noise (Style Transfer Method).
 
-    The gradient is taken at the transformed image, as in the authors' code.
+    Source: Ge et al. 2023, arXiv:2308.10601. As in the authors' code, the gradient is taken at the transformed image.
+    The style network (Ghiasi et al. 2017) needs `checkpoint_transformer.pth` and `checkpoint_embeddings.pth` from
+    `philipjackson/style-augmentation`. Without them, STM raises an error.
 
     Args:
         beta: β. The noise is uniform on ±βε.
-        weights: A directory with the style network's two checkpoints. Unset means that they are downloaded once.
+        weights: A directory with the style network's two checkpoints. Unset means one verified download.
     """
 
     beta: float = 2.0

@@ -1,4 +1,4 @@
-"""The paper's two searches of one parameter. Both score each candidate on every image."""
+"""The paper's search of one parameter. It scores each candidate on every image."""
 
 import math
 from collections.abc import Callable
@@ -8,11 +8,6 @@ from dpo_lightning.tuning.space import Axis
 
 ScoreFunction = Callable[[Any], tuple[float, float]]
 """Maps a parameter value to its mean success rate and its mean margin, which breaks ties."""
-
-
-def search_grid(axis: Axis, compute_score: ScoreFunction) -> Any:
-    """Return the value of `axis` with the highest score."""
-    return max(axis.values, key=compute_score)
 
 
 def count_bisection_steps(axis: Axis) -> int:
