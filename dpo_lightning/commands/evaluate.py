@@ -28,7 +28,10 @@ from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.spec import ModelSpec, parse_models
 from dpo_lightning.models.zoo import Zoo, ZooMember
+from dpo_lightning.reporting.benchmark import Benchmark
+from dpo_lightning.reporting.refresh import refresh_benchmark
 from dpo_lightning.reporting.run import Run
+from dpo_lightning.runs.benchmark_index import is_benchmark_directory, list_run_paths, read_index
 from dpo_lightning.runs.config import to_serializable
 from dpo_lightning.runs.directory import RunDirectory, get_default_directory
 from dpo_lightning.runs.schema import EXTERNAL_ATTACK_KEY, Summary
@@ -73,8 +76,12 @@ def _read_run_inputs(directory: RunDirectory, zoo: Zoo, strict_labels: bool, mod
     return RunInputs(images, plan, models, seed, lambda _: goal, is_strict, summary.get("surrogate", []))
 
 
-def _evaluate_run(distributed: DistributedContext, directory: RunDirectory, zoo: Zoo, strict_labels: bool) -> Run:
-    inputs = _read_run_inputs(directory, zoo, strict_labels, ModelCache(distributed.device))
+def _evaluate_run(
+    distributed: DistributedContext, path: Path, zoo: Zoo, strict_labels: bool, models: ModelCache | None = None
+) -> Run:
+    """Add the scores of `zoo` to the run in `path`. The runs of a benchmark share `models`."""
+    directory = RunDirectory(path)
+    inputs = _read_run_inputs(directory, zoo, strict_labels, models or ModelCache(distributed.device))
     with open_run(distributed, inputs, directory.path, None, overwrite=False) as context:
         # Read again under the lock, since another process may have added results.
         summary = cast(Summary, distributed.run_on_rank_zero(directory.read_summary))
@@ -82,7 +89,7 @@ def _evaluate_run(distributed: DistributedContext, directory: RunDirectory, zoo:
         context.register_members()
         if distributed.trainer.is_global_zero:
             log_settings(distributed.trainer, summary["command"], directory.path, summary["settings"])
-        return finish_run(context, lambda: write_results(context, summary, summary["key"]))
+        return finish_run(context, lambda: write_results(context, summary, summary["key"]), refresh=models is None)
 
 
 def _evaluate_external_images(
@@ -153,7 +160,7 @@ def _list_external_options(data: ImageData, external: _ExternalOptions) -> list[
 
 
 def evaluate(
-    run: Run | str | Path,
+    run: Run | Benchmark | str | Path,
     zoo: Zoo | None = None,
     data: ImageData | None = None,
     *,
@@ -164,12 +171,12 @@ def evaluate(
     surrogate: Any = None,
     epsilon: float | str | None = None,
     overwrite: bool = False,
-) -> Run:
+) -> Run | Benchmark:
     """Score saved images on more models or behind defences, without attacking again.
 
     Args:
-        run: A run directory, whose results are extended. Or a directory of another tool's adversarial images,
-            named like the clean images.
+        run: The directory of a run or a benchmark, whose results are extended. Or a directory of another tool's
+            adversarial images, named like the clean images.
         zoo: The models or defences to add.
         data: For another tool's images: the clean images.
         target: For another tool's images: its target class, or data. Unset means untargeted.
@@ -177,23 +184,24 @@ def evaluate(
         output: For another tool's images: the run directory to create.
         trainer: The devices. Unset means one, or those of a launcher.
         surrogate: For another tool's images: the model or models that made them, which the means then exclude.
-        epsilon: For another tool's images: their L∞ budget, as 16/255. Unset means their measured L∞.
+        epsilon: For another tool's images: their L∞ budget, as 16/255. Unset means at most 32/255, and
+            254/255 sets no limit.
         overwrite: For another tool's images: whether to replace an earlier run in `output`.
 
     Returns:
-        The run with the new scores.
+        The run or the benchmark, with the new scores.
 
     Raises:
         InputError: If the run is unfinished, an image is missing or modified, or a model is invalid.
     """
-    directory = RunDirectory(run.path if isinstance(run, Run) else run)
-    path, zoo, data = directory.path, zoo or Zoo(None, None), data or ImageData()
+    path = Path(run.path if isinstance(run, Run | Benchmark) else run).expanduser()
+    zoo, data = zoo or Zoo(None, None), data or ImageData()
     if not path.is_dir():
         raise InputError(f"{path} is not a directory. Give a run directory, or a directory of adversarial images.")
     levels = None if epsilon is None else parse_epsilon_levels(epsilon)
     external = _ExternalOptions(target, seed, parse_models(surrogate), levels, output, overwrite)
-    is_run = is_run_directory(path)
-    if is_run:
+    is_run, is_benchmark = is_run_directory(path), is_benchmark_directory(path)
+    if is_run or is_benchmark:
         if names := _list_external_options(data, external):
             raise InputError(f"{path} is a run directory, which stores its images and goal. Omit {', '.join(names)}.")
     elif data.source == "sample":
@@ -202,6 +210,15 @@ def evaluate(
         )
     with launch_ranks(trainer) as distributed:
         if is_run:
-            return _evaluate_run(distributed, directory, zoo, data.labels == "check")
+            return _evaluate_run(distributed, path, zoo, data.labels == "check")
+        if is_benchmark:
+            models = ModelCache(distributed.device)
+            try:
+                for run_path in list_run_paths(read_index(path), path):
+                    _evaluate_run(distributed, run_path, zoo, data.labels == "check", models)
+            finally:  # After a failure too, since the earlier runs have changed.
+                if distributed.trainer.is_global_zero:
+                    refresh_benchmark(path)
+            return distributed.run_on_rank_zero(lambda: Benchmark(path))
         zoo = zoo if zoo.members else Zoo(defence=zoo.defences)
         return _evaluate_external_images(distributed, path.absolute(), data, zoo, external)

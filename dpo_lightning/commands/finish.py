@@ -4,17 +4,23 @@ from collections.abc import Callable
 
 from dpo_lightning.engine.context import RunContext
 from dpo_lightning.engine.loggers import log_results
+from dpo_lightning.reporting.refresh import refresh_reports
 from dpo_lightning.reporting.run import Run
 
 
-def finish_run(context: RunContext, write_files: Callable[[], None]) -> Run:
-    """On rank 0, call `write_files`, delete the candidates and log the run. Return it on every rank. Collective."""
+def finish_run(context: RunContext, write_files: Callable[[], None], refresh: bool = True) -> Run:
+    """On rank 0, call `write_files`, delete the candidates and log the run. Collective.
+
+    With `refresh`, the reports that show the run are updated too. A benchmark does that once, for all its runs.
+    """
 
     def write_and_open_run() -> Run:
         with context.directory.preserve_edits():
             write_files()
         context.directory.delete_candidates()
         run = Run(context.directory.path)
+        if refresh:
+            refresh_reports(run.path)
         log_results(context.distributed.trainer, run.summary)
         return run
 

@@ -47,9 +47,9 @@ from dpo_lightning.tuning.space import (
     Point,
     apply_point,
     create_space,
+    get_baseline_kind,
     get_current_point,
     select_baseline,
-    with_official_values,
 )
 
 MIN_INFORMATIVE_IMAGES = 50
@@ -109,20 +109,19 @@ def _split_runner(runner: AttackRunner, members: Sequence[ZooMember]) -> tuple[A
 
 
 def _create_boundary_notes(axes: Sequence[Axis], best: Point, is_linf: bool) -> list[str]:
-    return [
-        f"The best {axis.name} is at the edge of its range, "
-        f"{format_value(axis.name, axis.values[0], is_linf)} to {format_value(axis.name, axis.values[-1], is_linf)}. "
-        f"A better value may lie beyond it: widen --space.{axis.name} if the parameter allows."
+    ranges = {
+        axis.name: " to ".join(format_value(axis.name, value, is_linf) for value in (axis.values[0], axis.values[-1]))
         for axis in axes
         if not isinstance(axis.values[0], str) and best[axis.name] in (axis.values[0], axis.values[-1])
-    ]
+    }
+    names, flag = ", ".join(f"{name} ({text})" for name, text in ranges.items()), f"--space.{next(iter(ranges), '')}"
+    return [f"Selected at the edge of its range: {names}. To search beyond it, widen {flag}."] if ranges else []
 
 
-def _create_sample_size_notes(searcher: Search, image_count: int) -> list[str]:
-    usable_count = image_count if searcher.max_gradients is None else searcher.count_usable_images(image_count)
+def _create_sample_size_notes(usable_count: int, is_budget_limited: bool) -> list[str]:
     if usable_count >= MIN_INFORMATIVE_IMAGES:
         return []
-    hint = "--max_gradients" if usable_count < image_count else "--data.source=nips17, or a higher --data.limit"
+    hint = "--max_gradients" if is_budget_limited else "--data.source=nips17, or a higher --data.limit"
     return [
         f"{format_count(usable_count, 'tuning image')} cannot tell candidates apart, so noise dominates the selection. "
         f"Use more images with {hint}."
@@ -268,7 +267,7 @@ def optimize(
             f"and {2 * len(context.images) * model.count_gradients(baseline):,} for the closing comparison "
             f"on {format_count(len(context.images), 'held-out image') if holdout else 'the same images'}."
         )
-        notes = _create_sample_size_notes(searcher, image_count)
+        notes = _create_sample_size_notes(usable_count, is_budget_limited=image_count >= MIN_INFORMATIVE_IMAGES)
         for note in notes:
             distributed.progress.write_message(note)
         best, trial_cache = _run_search(tuning_runner, searcher, base, candidates, members)
@@ -293,7 +292,7 @@ def optimize(
             summary["search"] = SearchSummary(
                 method=search,
                 best=best,
-                baseline="official" if baseline == with_official_values(baseline) else "configured",
+                baseline=get_baseline_kind(baseline),
                 official=baseline.describe(),
                 is_official=len(closing) == 1,
                 space={axis.name: list(axis.values) for axis in axes},

@@ -44,7 +44,9 @@ def run_predict(
                 runner.surrogate.discard_unsuitable_paths(phase.work)
             runner.run_attack(phase, attack, indices, directory)
         summary = runner.create_summary(attack, runner.count_spent_gradients(attack, indices))
-        return finish_run(context, lambda: write_results(context, summary, get_attack_key(attack)))
+        return finish_run(
+            context, lambda: write_results(context, summary, get_attack_key(attack)), refresh=cache is None
+        )
 
 
 def predict(

@@ -39,7 +39,7 @@ from dpo_lightning.runs.curves import (
     summarize_sweep,
 )
 from dpo_lightning.runs.schema import AttackRecord, Summary, SweepCell
-from dpo_lightning.runs.summary import Scores, create_perturbation_notes, iterate_result_rows
+from dpo_lightning.runs.summary import Scores, create_perturbation_notes, iterate_result_rows, summarize_models
 from dpo_lightning.tuning.space import (
     EPSILON,
     Axis,
@@ -153,7 +153,7 @@ def _write_results(
     """
     context, store = runner.context, runner.context.store
     model_keys = [member.key for member in context.plan.members]
-    gradient_count, perturbed_records = 0, list[AttackRecord]()
+    gradient_count, perturbed_records, accuracies = 0, list[AttackRecord](), dict[str, Any]()
 
     def iterate_rows() -> Iterator[dict[str, Any]]:
         nonlocal gradient_count
@@ -166,6 +166,8 @@ def _write_results(
                 perturbed_records.extend(records if attack.budget else [])
                 cell = SweepCell(transform=name, parameter=axis.name, value=value, steps=step_count, seed=seed)
                 add_scores(index, cell, table)
+                if not accuracies:
+                    accuracies.update({entry["model"]: entry["clean_accuracy"] for entry in summarize_models(table)})
                 yield from (
                     {**row, **cell} for row in iterate_result_rows(context.images, context.goal, records, table)
                 )
@@ -177,7 +179,8 @@ def _write_results(
     if perturbed_records:
         summary["notes"] += create_perturbation_notes(perturbed_records, None)
     summary["models"] = [
-        {"model": label, "split": split, **store.get_model_metadata(label)} for split, label in model_keys
+        {"model": label, "split": split, "clean_accuracy": accuracies[label], **store.get_model_metadata(label)}
+        for split, label in model_keys
     ]
     return summary
 

@@ -24,7 +24,8 @@ from dpo_lightning.engine.run_cache import RunCache
 from dpo_lightning.engine.runner import AttackRunner
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.runs.config import hash_config, to_serializable
-from dpo_lightning.runs.identity import get_class_path, get_exact_identity
+from dpo_lightning.runs.identity import get_class_path
+from dpo_lightning.runs.resume import get_exact_identity
 
 
 def get_run_config(
@@ -111,7 +112,9 @@ def open_attack_run(
     surrogate, probe_images = inputs.surrogate.surrogate, get_probe_images(inputs.images)
     victims = {spec.label: cache.models.load_model(spec, probe_images).metadata for spec in inputs.plan.specs}
     identity_config = {key: value for key, value in config.items() if key not in non_identity_keys}
-    manifest = identify_attack_run(command, identity_config, model, attacks, surrogate, victims, inputs.images)
+    manifest = identify_attack_run(
+        command, identity_config, model, attacks, surrogate, victims, inputs.images, inputs.plan.members, output
+    )
     distributed.require_agreement(
         hash_config(get_exact_identity(manifest.identity)),
         "The ranks have different images, settings, models or code. Run the same command on the same data on each.",

@@ -113,7 +113,7 @@ class RunContext:
                 write_yaml(self.directory.config_file, config)
             goal = GoalRecord(self.images.ids, self.goal.labels.tolist(), None if targets is None else targets.tolist())
             self.store.add_goal(goal)
-            self.directory.discard_backup()
+            self.directory.commit_start()
             log_settings(self.distributed.trainer, command, self.directory.path, config)
         self.register_members()
 

@@ -1,6 +1,7 @@
 """The resumable path from an attack to its scores."""
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -247,6 +248,12 @@ class AttackRunner:
         if isinstance(attack, Attack) and (class_path := get_class_path(attack)):
             summary["attack"]["attack_class"] = class_path
         summary["surrogate"], summary["precision"] = self.surrogate.metadata, actual
+        if (labels := self.context.images.labels) and self.context.plan.label_space != "separate":
+            predictions = map(self.context.store.get_surrogate_prediction, self.context.images.ids)
+            summary["surrogate_accuracy"] = {
+                "correct": sum(map(operator.eq, predictions, labels)),
+                "images": len(labels),
+            }
         summary["gradients"], summary["notes"] = gradient_count, []
         if actual != requested:
             summary["notes"].append(f"The surrogate ran in {actual}, since it fails in {requested} on this device.")

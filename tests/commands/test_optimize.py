@@ -67,7 +67,7 @@ def test_predict_with_best_yaml_reproduces_held_out_results(cli, tmp_path, searc
     assert summary["gradients"] == sum(int(row["gradients"]) for row in read_rows("a/trials.csv"))
     assert summary["gradients"] <= summary["search"]["planned_gradients"]
     assert type(summary["search"]["best"]["blocks"]) is int
-    assert f"{summary['holdout']['tuning_images']} tuning images cannot tell" in printed
+    assert f"{max(trial['images'] for trial in summary['search']['trials'])} tuning images cannot tell" in printed
     assert "--data.source=nips17" in printed
     assert {path.name for path in (tmp_path / "a/figures").iterdir()} == {"search.png", "search.pdf"}
 
@@ -121,7 +121,7 @@ def test_optimize_with_attack_options_searches_copies_loss_and_step_size(cli, tm
     best = yaml.safe_load((tmp_path / "run/best.yaml").read_text())["model"]
     assert best["transform"]["init_args"] == {"amplitude": 0.3}
     assert best["step_size"] in ("2/255", "8/255")
-    assert "step_size is at the edge of its range, 2/255 to 8/255." in " ".join(read_summary(tmp_path / "run")["notes"])
+    assert "edge of its range: step_size (2/255 to 8/255)." in " ".join(read_summary(tmp_path / "run")["notes"])
 
 
 TRANSFORMS = [
