@@ -8,8 +8,7 @@ from .core.attack import Attack
 from .core.copies import Copy, CopyBatch
 from .core.feature_losses import BFA, FIA, ILPD, NAA
 from .core.goal import Goal
-from .core.label_free import LogitDistance
-from .core.losses import CrossEntropy, Logit, LogitMargin, Loss, Margin
+from .core.losses import CrossEntropy, Logit, LogitDistance, LogitMargin, Loss, Margin
 from .core.norms import L2, Linf, Norm
 from .core.protocol import BaseAttack
 from .core.refinements import BPA, CFM, FPR, PNA, SGM, TGR, FeatureDecay, Ghost, GradientBlur, LinBP, Refinement

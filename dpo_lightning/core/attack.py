@@ -18,8 +18,7 @@ from dpo_lightning.core.feature_losses import BFA, FIA, ILPD, NAA
 from dpo_lightning.core.forward import ForwardPass, Model, ModelOutput, needs_loss_scale, run_model
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.gradient import Objective, differentiate_logits
-from dpo_lightning.core.label_free import LogitDistance
-from dpo_lightning.core.losses import CleanBatch, CrossEntropy, Logit, LogitMargin, Loss, Margin
+from dpo_lightning.core.losses import CleanBatch, CrossEntropy, Logit, LogitDistance, LogitMargin, Loss, Margin
 from dpo_lightning.core.norms import L2, Linf, Norm, parse_epsilon_factor
 from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.core.pool import ImagePool, ResidentPool

@@ -12,6 +12,7 @@ from dpo_lightning.core.component import Component, Range, broadcast_rows
 from dpo_lightning.core.copies import CopyBatch
 from dpo_lightning.core.forward import ModelOutput
 from dpo_lightning.core.goal import Goal
+from dpo_lightning.exceptions import InputError
 
 
 class ModelRunner(Protocol):
@@ -146,3 +147,24 @@ class LogitMargin(Loss):
     def compute_loss(self, output: ModelOutput, goal: Goal, reference: None) -> Tensor:
         largest, second = output.logits.detach().topk(2).values.unbind(1)
         return goal.compute_cross_entropy(output.logits / (largest - second).clamp(min=1e-3)[:, None])
+
+
+@dataclass(frozen=True)
+class LogitDistance(Loss):
+    """The signed distance from the clean image's centered logits z, along -z. It is ours, and needs no label.
+
+    It lowers every class that resembles the image, where cross-entropy is satisfied by the nearest other class. Unlike
+    a Euclidean or cosine distance, it has a gradient at the clean image. z takes a forward pass, which is no gradient.
+    """
+
+    def compute_reference(self, batch: CleanBatch) -> tuple[Tensor, Tensor]:
+        if batch.goal.targets is not None:
+            raise InputError(
+                "The loss LogitDistance is untargeted. Unset target, or choose another loss, such as Logit."
+            )
+        logits = batch.compute_logits(batch.images)
+        return logits, torch.nn.functional.normalize(logits - logits.mean(1, keepdim=True))
+
+    def compute_loss(self, output: ModelOutput, goal: Goal, reference: tuple[Tensor, Tensor]) -> Tensor:
+        clean_logits, direction = reference
+        return ((clean_logits - output.logits) * direction).sum(1)

@@ -8,7 +8,6 @@ import victims
 from cli_utils import create_run_inputs, list_journal_attacks, read_pixels, read_results
 
 import dpo_lightning as dpo
-from dpo_lightning.core import label_free
 from dpo_lightning.core.losses import Logit
 from dpo_lightning.exceptions import InputError
 
@@ -48,7 +47,7 @@ def test_separate_classes_attack_surrogate_prediction_and_score_victim_labels(tm
     assert [model["model"] for model in run.summary["models"]] == ["predict"]
     assert any(note.startswith("Omitted efficientnet_b0") for note in run.summary["notes"])
     surrogate = lambda images: ReorderedNet(0)((images - 0.5) / 0.25)  # noqa: E731
-    attack = dpo.Attack(steps=3, copies=2, loss=label_free.DEFAULT_LABEL_FREE_LOSS)
+    attack = dpo.Attack(steps=3, copies=2)
     expected = attack(surrogate, PIXELS, dpo.Goal(surrogate(PIXELS / 255).argmax(1))).images / 255
     assert (read_images(run) != expected).float().mean() < 0.01
     predictions = victims.predict(read_images(run)).argmax(1)

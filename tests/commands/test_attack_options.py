@@ -56,7 +56,7 @@ def test_relative_and_absolute_steps_are_the_same_run(cli, tmp_path):
 @pytest.mark.parametrize("option", ["model", "space"])
 def test_relative_step_scales_in_a_sweep_of_epsilon(cli, tmp_path, option):
     flag = write_config(tmp_path, count=2)
-    cli("sweep", flag, f"--{option}.step_size=0.5eps", "--space.epsilon=[4/255,8/255]", "--output=sweep")
+    cli("sweep", flag, f"--{option}.step_size=0.5eps", "--space.epsilon=4/255..8/255", "--output=sweep")
     attacks = [dpo.Attack(dpo.Noise(), f"{levels}/255", 3, 2, f"{levels // 2}/255") for levels in (4, 8)]
     assert {key for key, _ in list_journal_attacks("sweep")} == set(map(get_attack_key, attacks))
 

@@ -173,8 +173,7 @@ def test_call_runs_any_attack():
         def count_gradients(self, member_count):
             return 0
 
-    module = dpo.TransferAttack(Net())
-    module.attack = Shift().with_options(epsilon=0.03)
+    module = dpo.TransferAttack(Net(), attack=Shift(), epsilon=0.03)
     torch.testing.assert_close(module(IMAGES, LABELS), (IMAGES + 0.03).clamp(max=1))
 
 
