@@ -18,6 +18,7 @@ from dpo_lightning.files import format_yaml
 from dpo_lightning.options.parser import get_command_parser
 from dpo_lightning.reporting.gate import evaluate_gate
 from dpo_lightning.reporting.run import Run
+from dpo_lightning.runs.benchmark_index import is_benchmark_directory
 from dpo_lightning.runs.config import to_serializable
 
 GATE_FAILURE_STATUS = 3
@@ -82,7 +83,7 @@ class AttackCLI(LightningCLI):
         names = {name for name in self.values if not name.startswith("trainer.")}
         has_query = self.config.get("json") or self.values.get("max_success_rate") is not None
         has_options = names - {"run", "max_success_rate", "seed_everything"} or config["overwrite"] or config["seed"]
-        return has_query and not has_options and is_run_directory(Path(config["run"]).expanduser())
+        return has_query and not has_options
 
     def _print_config(self) -> None:
         config = self.config_init
@@ -97,10 +98,14 @@ class AttackCLI(LightningCLI):
     def _call_command(self) -> Any:
         """Call the command. If it is interrupted after `--overwrite` has taken effect, attach advice to the error."""
         config = self.config_init
-        if config.get("run", "") is None:
-            raise InputError("Name the run directory, as in `dpo-lightning evaluate runs/bsr --zoo.test=r50`.")
-        if "run" in config and self._is_query():
-            return Run(config["run"])
+        if "run" in config:
+            if config["run"] is None:
+                raise InputError("Name the run directory, as in `dpo-lightning evaluate runs/bsr --zoo.test=r50`.")
+            path = Path(config["run"]).expanduser()
+            if self.values.get("max_success_rate") is not None and is_benchmark_directory(path):
+                raise InputError(f"max_success_rate applies to one run. Name a run's directory under {path / 'runs'}.")
+            if self._is_query() and is_run_directory(path):
+                return Run(path)
         version = _get_manifest_version(config.get("output"))
         try:
             return self.options.function(**config)

@@ -10,8 +10,8 @@ from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.paper import PAPER, paper_values
 
 
-def _get_preset_values(model: TransferAttack, preset: str) -> dict[str, Any]:
-    transform = model.attack.transform
+def _get_preset_values(model: TransferAttack, attack: Attack, preset: str) -> dict[str, Any]:
+    transform = attack.transform
     if preset == "official":
         return transform.with_defaults().get_init_args()
     prefix, *cell = preset.split("/")
@@ -22,7 +22,7 @@ def _get_preset_values(model: TransferAttack, preset: str) -> dict[str, Any]:
     if len(cell) < 2:
         labels = sorted(spec.label for spec in model.specs)
         group_names = (name for name, members in PAPER["surrogates"].items() if sorted(members) == labels)
-        column = cell[0] if cell else f"{'U' if model.target is None else 'T'}{model.attack.steps}"
+        column = cell[0] if cell else f"{'U' if model.target is None else 'T'}{attack.steps}"
         cell = [next(group_names, "+".join(labels)), column]
     return paper_values(type(transform), *cell)
 
@@ -38,7 +38,7 @@ def apply_preset(model: TransferAttack, preset: str, overrides: Collection[str])
     Raises:
         InputError: If the preset is unknown, or Table 2 has no such cell.
     """
-    if not isinstance(model.attack, Attack):
-        raise InputError(f"preset sets a transform's values, and {type(model.attack).__name__} has none. Omit it.")
-    values = {name: value for name, value in _get_preset_values(model, preset).items() if name not in overrides}
-    model.attack = replace(model.attack, transform=model.attack.transform.with_values(values))
+    if not isinstance(attack := model.attack, Attack):
+        raise InputError(f"preset sets a transform's values, and {type(attack).__name__} has none. Omit it.")
+    values = {name: value for name, value in _get_preset_values(model, attack, preset).items() if name not in overrides}
+    model.attack = replace(attack, transform=attack.transform.with_values(values))
