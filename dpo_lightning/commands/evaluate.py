@@ -18,7 +18,7 @@ from dpo_lightning.engine.batches import Prediction, get_probe_images, read_batc
 from dpo_lightning.engine.context import RunInputs, open_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
-from dpo_lightning.engine.identity import create_manifest, get_data_identity
+from dpo_lightning.engine.identity import identify_external_run
 from dpo_lightning.engine.label_space import ZooPlan, find_reference_victim, select_victims
 from dpo_lightning.engine.loggers import log_settings
 from dpo_lightning.engine.model_cache import ModelCache
@@ -118,7 +118,7 @@ def _evaluate_external_images(
     validate_class_range("label", labels, images.ids, class_count)
     targets = create_targets(target, labels, images.targets, images.ids, class_count, seed)
     options = {"seed_everything": seed, "target": target}
-    identity = {"data": get_data_identity(images), "adversarial": adversarial.fingerprint, **options}
+    manifest = identify_external_run(options, images, adversarial, external.output)
     origin = {
         "surrogate": [spec.get_config() for spec in external.surrogate] or None,
         "epsilon": None if external.epsilon is None else f"{external.epsilon}/255",
@@ -132,10 +132,8 @@ def _evaluate_external_images(
     )
     goal = Goal(torch.tensor(labels), targets)
     inputs = RunInputs(images, plan, model_cache, seed, lambda _: goal, data.labels == "check", surrogates)
-    path = external.output or get_default_directory(["evaluate", source.name], identity)
-    with open_run(
-        distributed, inputs, path, create_manifest("evaluate", identity, images), external.overwrite
-    ) as context:
+    path = external.output or get_default_directory(["evaluate", source.name], manifest.identity)
+    with open_run(distributed, inputs, path, manifest, external.overwrite) as context:
         context.start_run("evaluate", config)
         writer = RunWriter(context, context.directory.images)
         for indices in batched(distributed.get_shard(context.indices), COPY_BATCH_SIZE):

@@ -15,7 +15,7 @@ from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.validation import load_model
 from dpo_lightning.reporting.plots import plot_example
 from dpo_lightning.runs.config import get_attack_key
-from dpo_lightning.runs.directory import read_saved_image
+from dpo_lightning.runs.reader import read_saved_image
 from dpo_lightning.tuning.space import Axis
 
 MAX_COLUMNS = 7

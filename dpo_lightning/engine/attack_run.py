@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.data.labels import validate_class_range
@@ -33,7 +32,7 @@ def get_run_config(
 ) -> dict[str, Any]:
     """Return the config sections that every attacking command has, with `attack` in place of the model's if set."""
     sections = {"model": model.get_config(attack), "data": data.get_config(), "zoo": zoo.get_config()}
-    if isinstance(attack := attack or model.attack, Attack) and (class_path := get_class_path(attack)):
+    if class_path := get_class_path(attack or model.attack):
         # No option has this name, so the config cannot be mistaken for that of the built-in attack.
         sections["model"]["attack_class"] = class_path
     return to_serializable({"seed_everything": model.attack.seed, **sections})

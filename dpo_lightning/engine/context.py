@@ -24,8 +24,9 @@ from dpo_lightning.engine.victims import Victims
 from dpo_lightning.files import write_yaml
 from dpo_lightning.models.fingerprint import is_same_model
 from dpo_lightning.models.zoo import ZooMember
-from dpo_lightning.runs.directory import RunDirectory, get_image_path, read_saved_image
+from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.journal import Journal
+from dpo_lightning.runs.reader import get_image_path, read_saved_image
 from dpo_lightning.runs.schema import GoalRecord, Manifest
 from dpo_lightning.runs.store import ResultStore
 from dpo_lightning.runs.summary import Scores, collect_scores

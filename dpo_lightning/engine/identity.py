@@ -24,12 +24,12 @@ from dpo_lightning.runs.schema import PROBES_KEY, SAMPLER_KEY, DataIdentity, Ext
 SEARCH_OBSTACLE = "a search chooses its winner from all of its images"
 
 
-def get_data_identity(images: ImageSet) -> DataIdentity:
+def _get_data_identity(images: ImageSet) -> DataIdentity:
     """Return the `data` section of a run identity."""
     return DataIdentity(images=len(images), size=images.size, fingerprint=images.fingerprint)
 
 
-def create_manifest(command: str, identity: dict[str, Any], images: ImageSet) -> Manifest:
+def _create_manifest(command: str, identity: dict[str, Any], images: ImageSet) -> Manifest:
     """Create the content of `run.json`, which lists the images that the results cover."""
     entries = map(ManifestImage, images.ids, images.files, images.digests)
     reported = [entry for entry in entries if entry.id not in images.tuning_ids]
@@ -41,6 +41,26 @@ def _read_stored_manifest(output: str | Path | None) -> Manifest | None:
     with suppress(InputError):
         return RunDirectory(output).read_manifest() if output else None
     return None
+
+
+def _find_stored_indices(stored: Manifest | None, images: ImageSet) -> list[int]:
+    """Return the indices of the stored run's images if `images` has those and more, or else an empty list."""
+    stored_ids = {*stored.tuning_ids, *(image.id for image in stored.images)} if stored else set()
+    return [images.indices[image_id] for image_id in stored_ids] if stored_ids < set(images.ids) else []
+
+
+def identify_external_run(
+    options: Mapping[str, Any], images: ImageSet, adversarial: ImageSet, output: str | Path | None
+) -> Manifest:
+    """Return the manifest of a run that scores another tool's `adversarial` images. It may add to one in `output`."""
+
+    def identify_images(indices: Sequence[int]) -> dict[str, Any]:
+        data = _get_data_identity(images.select_images(indices))
+        return {"data": data, "adversarial": adversarial.select_images(indices).fingerprint}
+
+    manifest = _create_manifest("evaluate", identify_images(range(len(images))) | dict(options), images)
+    indices = _find_stored_indices(_read_stored_manifest(output), images)
+    return replace(manifest, extension=Extension(on_stored_images=identify_images(indices) if indices else {}))
 
 
 def _find_growth_obstacle(
@@ -62,8 +82,8 @@ def identify_attack_run(
     surrogate: Surrogate,
     victims: Mapping[str, Mapping[str, Any]],
     images: ImageSet,
-    members: Sequence[ZooMember] = (),
-    output: str | Path | None = None,
+    members: Sequence[ZooMember],
+    output: str | Path | None,
 ) -> Manifest:
     """Return the manifest of a run, whose identity has only what decides its results.
 
@@ -91,20 +111,19 @@ def identify_attack_run(
         "victim": dict(victims),
         "members": [list(member.key) for member in members],
         PROBES_KEY: probe_code(images),
-        "data": get_data_identity(images),
+        "data": _get_data_identity(images),
         SAMPLER_KEY: SAMPLER_VERSION,
     }
-    manifest = replace(create_manifest(command, identity, images), saves_images="transforms" not in config)
+    manifest = replace(_create_manifest(command, identity, images), saves_images="transforms" not in config)
     if not (stored := _read_stored_manifest(output)):
         return manifest
     # A victim with other classes may decide the goal: the first sets the label space, and can stand in for labels.
     has_shared_classes = all(metadata["classes"] == surrogate.class_count for metadata in victims.values())
     is_goal_fixed = has_shared_classes or bool(images.labels and stored.identity.get("victim"))
     extension = Extension(can_add_victims=is_goal_fixed and not is_search)
-    stored_ids = {*stored.tuning_ids, *(image.id for image in stored.images)}
-    if stored_ids < set(images.ids):
-        subset = images.select_images([images.indices[image_id] for image_id in stored_ids])
-        sections = {"data": get_data_identity(subset), PROBES_KEY: probe_code(subset)}
+    if indices := _find_stored_indices(stored, images):
+        subset = images.select_images(indices)
+        sections = {"data": _get_data_identity(subset), PROBES_KEY: probe_code(subset)}
         obstacle = SEARCH_OBSTACLE if is_search else _find_growth_obstacle(attacks, surrogate, images, is_targeted)
         extension = replace(extension, on_stored_images=sections, obstacle=obstacle)
     return replace(manifest, extension=extension)

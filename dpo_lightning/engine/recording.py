@@ -20,7 +20,7 @@ from dpo_lightning.engine.scorer import ZooScorer
 from dpo_lightning.engine.victims import ImageBlock
 from dpo_lightning.engine.writer import ImageWriter
 from dpo_lightning.models.zoo import ZooMember
-from dpo_lightning.runs.directory import get_image_path
+from dpo_lightning.runs.reader import get_image_path
 from dpo_lightning.runs.schema import AttackRecord
 
 MAX_UNSCORED_SECONDS = 30

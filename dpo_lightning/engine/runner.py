@@ -31,8 +31,8 @@ from dpo_lightning.engine.trainer import run_prediction_loop
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.zoo import ZooMember
 from dpo_lightning.runs.config import get_attack_config, get_attack_key
-from dpo_lightning.runs.directory import get_image_path
 from dpo_lightning.runs.identity import get_class_path
+from dpo_lightning.runs.reader import get_image_path
 from dpo_lightning.runs.schema import Summary
 from dpo_lightning.runs.summary import Scores
 
@@ -245,7 +245,7 @@ class AttackRunner:
         actual = requested = str(self.precision)
         if execution := self.context.store.get_execution():
             summary["execution"], actual = execution, execution["precision"]
-        if isinstance(attack, Attack) and (class_path := get_class_path(attack)):
+        if class_path := get_class_path(attack):
             summary["attack"]["attack_class"] = class_path
         summary["surrogate"], summary["precision"] = self.surrogate.metadata, actual
         if (labels := self.context.images.labels) and self.context.plan.label_space != "separate":

@@ -11,7 +11,7 @@ from dpo_lightning.data.image_io import read_image, to_tensor, write_png
 from dpo_lightning.data.sources import validate_output_directory
 from dpo_lightning.engine.batches import ImageBatch, Prediction, convert_batch, should_overlap_io
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.runs.directory import get_image_path
+from dpo_lightning.runs.reader import get_image_path
 
 
 class ImageWriter(pl.Callback):

@@ -209,7 +209,7 @@ class Defence:
             first, second = (step.transform_image(examples[0], ["probe"]) for _ in range(2))
             if torch.equal(first, second):
                 probes[step.name] = sketch_tensor(first)
-        source = fingerprint_source(*(step.function for step in steps), hash_arrays=True)
+        source = fingerprint_source(*(step.function for step in steps), is_model=True)
         return {"defence_source": source, "defence_probes": probes} if steps else {}
 
     def __call__(self, pixels: Tensor, ids: Sequence[str], seed: int) -> Tensor:

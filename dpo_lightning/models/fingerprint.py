@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -78,7 +78,12 @@ def create_identity_images() -> Tensor:
 
 
 def summarize_identity(logits: Tensor, weights: Iterable[Tensor]) -> dict[str, Any]:
-    """Return the result of `compute_identity`, given a recorded forward pass on `create_identity_images()`."""
+    """Identify a classifier by a recorded forward pass on `create_identity_images()`, whatever its name or library.
+
+    Returns:
+        Metadata for `is_same_model` and `has_same_behavior`. `behavior` is a random projection of the centered
+        `logits`, which varies with rounding. `used_weights` is an order-independent hash of `weights`, or None.
+    """
     logits = logits.detach().double().nan_to_num(0, 0, 0)
     centered_logits = (logits - logits.mean(1, keepdim=True)).flatten().numpy()
     projection = np.random.RandomState(0).standard_normal((BEHAVIOR_LENGTH, len(centered_logits)))
@@ -88,23 +93,6 @@ def summarize_identity(logits: Tensor, weights: Iterable[Tensor]) -> dict[str, A
         "behavior": [float(f"{value:.6g}") for value in projection @ centered_logits],
         "used_weights": hashlib.sha256(weight_hashes.encode()).hexdigest()[:16] if weight_hashes else None,
     }
-
-
-def compute_identity(classifier: nn.Module) -> dict[str, Any]:
-    """Identify a classifier by one forward pass on fixed images, independently of the data, its name and its library.
-
-    Args:
-        classifier: Maps images in [0, 1] of any size to logits. It must be on the CPU and in eval mode.
-
-    Returns:
-        JSON-serializable metadata for `is_same_model` and `has_same_behavior`. `behavior` is a random projection of
-        the centered logits. It varies with rounding, so it must not be hashed or compared exactly. `used_weights` is
-        an order-independent hash of the tensors that the pass reads, inside or outside `state_dict`, or None.
-    """
-    images = create_identity_images()
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), WeightRecorder(images) as recorder:
-        logits = classifier(images)
-    return summarize_identity(logits, recorder.weights)
 
 
 def _are_responses_close(first: str, second: str) -> bool:
@@ -158,7 +146,7 @@ def is_same_model(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Return whether two models' metadata describe the same trained network, possibly with other preprocessing.
 
     This is the white-box criterion: the models behave identically, or their forward passes read the same weights.
-    Either argument may be format 1 metadata, which lacks the keys of `compute_identity`.
+    Either argument may be format 1 metadata, which lacks the keys of `summarize_identity`.
     """
     if has_same_behavior(first, second):
         return True

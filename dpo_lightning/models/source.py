@@ -248,7 +248,7 @@ class _SourceCollector:
         return self._visited.get(id(value), (None, ""))[1]
 
 
-def fingerprint_source(*roots: Any, is_model: bool = False, hash_arrays: bool | None = None) -> dict[str, str]:
+def fingerprint_source(*roots: Any, is_model: bool = False) -> dict[str, str]:
     """Hash the user-defined code that `roots` run, independently of paths, comments and unused definitions.
 
     It covers the classes and functions in use, hooks, and the attributes, closure values and globals that they read.
@@ -256,11 +256,10 @@ def fingerprint_source(*roots: Any, is_model: bool = False, hash_arrays: bool | 
 
     Args:
         roots: Instances, classes or functions. Their packages count as user-defined even if they are installed.
-        hash_arrays: If set, it implies `is_model`.
         is_model: Whether to omit the settings of library objects, and the content of the files that values name.
 
     Returns:
         A hash for each class and function, by name. It is empty if `roots` run only library code.
     """
     packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots}
-    return _SourceCollector(packages, is_model or hash_arrays is not None).collect_hashes(roots)
+    return _SourceCollector(packages, is_model).collect_hashes(roots)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpo_lightning.core.pixels import hash_image, to_uint8
 from dpo_lightning.exceptions import InputError, format_error
 from dpo_lightning.models.exported import OpaqueNetwork
 from dpo_lightning.models.fingerprint import fingerprint_tensor
@@ -127,19 +128,19 @@ def _probe_model(model: LoadedModel, examples: Tensor, gradient: bool) -> dict[s
 
 
 def load_with_fingerprint(spec: ModelSpec, examples: Tensor, gradient: bool = False, **options: Any) -> LoadedModel:
-    """Call `load_model`, and add its `identity` to the model's metadata.
+    """Call `load_model`, and add its `identity` and the digests of `examples` to the model's metadata.
 
     The weights do not identify a user-defined model, because its code can change. Its metadata also gets `source`,
     `probes`, and its `response` to `examples`, which is what format 1 stored. The hash of a file covers its code.
     """
     model = load_model(spec, examples, gradient, **options)
     metadata, network = model.metadata, model.classifier.network
-    metadata |= model.identity
+    metadata |= model.identity | {"probe_images": list(map(hash_image, to_uint8(examples)))}
     if spec.library not in ("import", "object"):
         return model
     roots = [network, *([pkgutil.resolve_name(spec.model)] if isinstance(spec.model, str) else [])]
     is_opaque, is_reproducible = isinstance(network, OpaqueNetwork), metadata.get("randomized") != "unseeded"
-    metadata["source"] = fingerprint_source(*roots, *([network.function] if is_opaque else []), hash_arrays=is_opaque)
+    metadata["source"] = fingerprint_source(*roots, *([network.function] if is_opaque else []), is_model=True)
     if is_opaque:  # The source covers the weights that a callable reads.
         metadata["weights"] = hashlib.sha256(repr(metadata["source"]).encode()).hexdigest()[:16]
     try:

@@ -79,9 +79,6 @@ def drop_default_options(config: Mapping[str, Any], attack: BaseAttack) -> dict[
     return config
 
 
-describe_attack = Attack.describe
-
-
 def hash_config(config: Any) -> str:
     """Hash JSON-serializable settings. Key order is ignored, and 40 equals 40.0."""
     canonical = json.loads(json.dumps(config), parse_int=float)

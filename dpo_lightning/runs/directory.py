@@ -17,7 +17,6 @@ from dpo_lightning.runs.config import hash_config
 from dpo_lightning.runs.journal import Journal, Records, read_records
 from dpo_lightning.runs.migration import migrate_manifest
 from dpo_lightning.runs.reader import DamagedFileError, RunReader
-from dpo_lightning.runs.reader import get_image_path as get_image_path
 from dpo_lightning.runs.reader import read_saved_image as read_saved_image
 from dpo_lightning.runs.resume import describe_conflict, get_exact_identity, match_victims
 from dpo_lightning.runs.schema import Manifest, ManifestImage
@@ -104,8 +103,8 @@ class RunDirectory(RunReader):
             self._delete_run()
         self._backup.restore()
 
-    def commit_start(self) -> bool:
-        """Make the changes that had to wait for validation, and return whether this run overwrites another.
+    def commit_start(self) -> None:
+        """Make the changes that had to wait for validation.
 
         A resumed run stores its added images and renamed victims. An overwritten run is deleted, except for its edits.
         """
@@ -115,9 +114,7 @@ class RunDirectory(RunReader):
             self._pending_manifest = None
         if self._backup.is_complete:
             edits.copy_edited_files(self._backup.path, ownership.list_derived_files(self._backup.path), self.path)
-        return self._backup.discard()
-
-    discard_backup = commit_start
+        self._backup.discard()
 
     @contextmanager
     def preserve_edits(self) -> Iterator[None]:

@@ -23,7 +23,6 @@ from dpo_lightning.models.probes import Probes, sketch_tensor
 from dpo_lightning.models.seeding import seed_global_generators
 from dpo_lightning.models.source import fingerprint_source
 from dpo_lightning.runs.config import is_builtin
-from dpo_lightning.runs.resume import get_exact_identity as get_exact_identity
 
 PROBE_STEPS = 4
 PROBE_FEATURES = 8
@@ -33,11 +32,6 @@ def get_class_path(attack: BaseAttack) -> str | None:
     """Return the import path of a user-defined subclass of `Attack`, which its config does not name, or else None."""
     is_subclass = isinstance(attack, Attack) and not is_builtin(attack)
     return f"{type(attack).__module__}.{type(attack).__qualname__}" if is_subclass else None
-
-
-def describe_attack_with_class(attack: BaseAttack) -> str:
-    """Format the attack as a single line."""
-    return attack.describe()
 
 
 def _iterate_components(value: Any) -> Iterator[Component]:

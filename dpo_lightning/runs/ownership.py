@@ -125,9 +125,8 @@ class Backup:
             _move_file(path, self.path, self._root)
         self.discard()
 
-    def discard(self) -> bool:
-        """Delete the backup, and return whether there was one. An interrupted deletion is never restored."""
+    def discard(self) -> None:
+        """Delete the backup. An interrupted deletion is never restored."""
         shutil.rmtree(self._discarded_path, ignore_errors=True)
-        if exists := self.path.exists():
+        if self.path.exists():
             shutil.rmtree(self.path.replace(self._discarded_path))
-        return exists

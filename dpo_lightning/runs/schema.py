@@ -389,6 +389,7 @@ class Summary(TypedDict):
     label_space: NotRequired[LabelSpace]
     attack: NotRequired[dict[str, Any]]
     surrogate: NotRequired[list[dict[str, Any]]]
+    surrogate_accuracy: NotRequired[dict[str, int]]
     precision: NotRequired[str]
     execution: NotRequired[ExecutionSummary]
     gradients: NotRequired[int]

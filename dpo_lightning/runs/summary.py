@@ -102,11 +102,6 @@ def create_scores(
     )
 
 
-def get_tuning_models(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return the metadata of the models on which a run's attack was tuned."""
-    return summary.get("tuning_models", [])
-
-
 def collect_scores(
     store: ResultStore,
     images: ImageSet,

@@ -6,7 +6,7 @@ import torch
 import torchvision
 from torch import nn
 
-from dpo_lightning.models.fingerprint import compute_identity, has_same_behavior, is_same_model
+from dpo_lightning.models.fingerprint import has_same_behavior, is_same_model
 from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.zoo import load_with_fingerprint
 
@@ -27,7 +27,6 @@ class Wrapper(nn.Module):
 
 def describe_model(model, is_format1=False, **fields):
     loaded = load_with_fingerprint(ModelSpec(model, **{"size": 16, "mean": 0.5, "std": 0.25} | fields), IMAGES)
-    assert has_same_behavior(loaded.metadata, loaded.metadata | compute_identity(loaded.classifier))
     added_keys = ("behavior", "used_weights", "source", "probes") if is_format1 else ()
     return json.loads(json.dumps({key: value for key, value in loaded.metadata.items() if key not in added_keys}))
 

@@ -113,6 +113,17 @@ def test_command_with_stored_config_resumes_finished_run_without_attacking(cli, 
     assert list(Path(name).rglob("edited-*")) == []
 
 
+@requires_stored_weights
+def test_predict_with_earlier_image_extends_stored_run(cli):
+    shutil.copy("data/images/p00001.png", "data/images/a.png")
+    with Path("data/labels.csv").open("a") as file:
+        file.write("a.png,1,2\n")
+    cli("predict", "--config=tiny.yaml", "--output=uninterrupted")
+    rows = [row for row in dpo.Run("uninterrupted").results() if row["image"] != "a"]
+    assert (len(rows), rows) == (21, read_rows(ADBDE25 / "uninterrupted/results.csv"))
+    assert Path("uninterrupted/images/a.png").is_file()
+
+
 def test_predict_with_stored_user_transform_is_not_resumed(cli):
     """The stored hashes of its source cannot be computed any more, so an edit could go unnoticed."""
     with pytest.raises(SystemExit, match="changed code"):
