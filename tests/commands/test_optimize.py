@@ -67,7 +67,8 @@ def test_predict_with_best_yaml_reproduces_held_out_results(cli, tmp_path, searc
     assert summary["gradients"] == sum(int(row["gradients"]) for row in read_rows("a/trials.csv"))
     assert summary["gradients"] <= summary["search"]["planned_gradients"]
     assert type(summary["search"]["best"]["blocks"]) is int
-    assert f"{max(trial['images'] for trial in summary['search']['trials'])} tuning images cannot tell" in printed
+    used_count = max(trial["images"] for trial in summary["search"]["trials"])
+    assert f"{used_count if search == 'joint' else summary['holdout']['tuning_images']} tuning images" in printed
     assert "--data.source=nips17" in printed
     assert {path.name for path in (tmp_path / "a/figures").iterdir()} == {"search.png", "search.pdf"}
 
@@ -92,7 +93,9 @@ def test_optimize_with_other_test_zoo_gives_same_trials(tmp_path):
 
 def test_optimize_loads_each_model_once(tmp_path, monkeypatch):
     loads, load = [], zoos.load_model
-    monkeypatch.setattr(zoos, "load_model", lambda spec, *rest: loads.append(spec.label) or load(spec, *rest))
+    monkeypatch.setattr(
+        zoos, "load_model", lambda spec, *args, **kwargs: loads.append(spec.label) or load(spec, *args, **kwargs)
+    )
     dpo.optimize(*create_run_inputs(tmp_path), output=tmp_path / "run")
     assert sorted(loads) == [f"net{seed}" for seed in range(5)]
 
