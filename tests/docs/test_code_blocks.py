@@ -56,6 +56,7 @@ def test_python_block_with_tiny_models_runs(block, tmp_path, monkeypatch):
     Path("example.py").write_text(block, encoding="utf-8")
     runpy.run_path("example.py")
     assert bool(list(tmp_path.rglob("report.html"))) == ("dpo.report(" in block)
+    assert bool(list(tmp_path.glob("out/*.png"))) == ("dpo.ImageWriter(" in block)
 
 
 @pytest.mark.parametrize("block", list_blocks("yaml"))

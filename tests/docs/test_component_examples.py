@@ -1,12 +1,15 @@
 """The components that the manual shows work as it says."""
 
 import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from cli_utils import write_config
+import yaml
+from cli_utils import read_pixels, read_rows, write_config
 from core_utils import create_classifier, create_random_images, transform_images
 from docs_utils import DOCS, find_code_blocks
 from refinement_utils import (
@@ -93,3 +96,24 @@ def test_predict_with_example_transform_or_combination_in_working_directory_runs
     config = write_config(tmp_path)
     assert "Blur(radius=3)" in cli("predict", config, "--model.transform=my_module.Blur", "--model.transform.radius=3")
     assert "OneOf(BSR(blocks=3, degrees=24.0, geometry=strips), Noise(" in cli("predict", config, "--config=mix.yaml")
+
+
+def test_example_attack_adds_stored_perturbation_in_predict_and_benchmark(cli, tmp_path, monkeypatch):
+    load_example_class("StoredPerturbation")
+    Path("my_module.py").rename("universal.py")
+    monkeypatch.delitem(sys.modules, "universal", raising=False)
+    levels = torch.randint(-20, 21, (3, tiny.SIZE, tiny.SIZE), generator=torch.Generator().manual_seed(0))
+    torch.save(levels / 255, "delta.pt")
+    config = yaml.safe_load(Path(write_config(tmp_path, 4).removeprefix("--config=")).read_text())
+    Path("tiny.yaml").write_text(yaml.safe_dump(config | {"model": {"surrogate": tiny.create_spec(0)}}))
+    (commands,) = find_code_blocks(DOCS / "write-a-component.md", "sh")
+    for line in commands.splitlines():
+        cli(*shlex.split(line)[1:], "--config=tiny.yaml")
+    del sys.modules["universal"]
+
+    clean, adversarial = read_pixels("runs/universal/clean"), read_pixels("runs/universal/images")
+    assert len(adversarial) == 4
+    for name, pixels in adversarial.items():
+        assert (pixels == (clean[name] + levels.clamp(-16, 16).permute(1, 2, 0).numpy()).clip(0, 255)).all()
+    rows = read_rows("runs/both/tables/net0.csv")
+    assert {row["attack"]: float(row["gradients"]) for row in rows} == {"MI-FGSM": 10, "Universal": 0}
