@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
+from dpo_lightning.exceptions import InputError
 from dpo_lightning.files import write_csv, write_text
-from dpo_lightning.reporting.benchmark_tables import BenchmarkRow, SurrogateResults, get_mean_cost
+from dpo_lightning.reporting.benchmark_tables import SurrogateResults, get_mean_cost
 from dpo_lightning.reporting.comparison import Series
 from dpo_lightning.reporting.export import TABLE_SUFFIXES, replace_files
 from dpo_lightning.reporting.formatting import select_headline_zoo
 from dpo_lightning.reporting.latex import format_latex
 from dpo_lightning.reporting.plots import plot_budgets
-from dpo_lightning.reporting.results import load_shared_results
+from dpo_lightning.reporting.results import PairingError, load_shared_results
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.reporting.tables import format_markdown, format_text
 from dpo_lightning.runs.benchmark_index import TableEntry, add_tables, list_run_paths, read_index
@@ -19,7 +21,13 @@ from dpo_lightning.runs.benchmark_index import TableEntry, add_tables, list_run_
 def _load_grid(path: Path, tables: Mapping[str, TableEntry]) -> dict[str, SurrogateResults]:
     """Load the tables of one command, on the images that all their runs have."""
     paths = list_run_paths(tables, path)
-    results = dict(zip(paths, load_shared_results([[Run(path)] for path in paths]) if paths else [], strict=True))
+    try:
+        results = dict(zip(paths, load_shared_results([[Run(item)] for item in paths]) if paths else [], strict=True))
+    except PairingError as error:
+        raise InputError(
+            f"The runs in {path} share no images: every image tuned one of the attacks, or a run was replaced. Repeat "
+            "the benchmark with more images, or with --overwrite."
+        ) from error
     return {
         key: SurrogateResults(
             table,
@@ -90,8 +98,12 @@ class Benchmark:
         return [path for key in self.results if (path := self.path / f"figures/{key}.png").exists()]
 
     @property
-    def rows(self) -> list[BenchmarkRow]:
-        """The rows of all CSV files, with their types, as in `pandas.DataFrame(benchmark.rows)`."""
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows of all CSV files, with their types, as in `pandas.DataFrame(benchmark.rows)`.
+
+        A row is an attack's rate on one victim, or with `model` None on a zoo. Rates and differences are fractions.
+        `clean_rate` is the all-images rate without an attack: the clean error, unless the attack is targeted.
+        """
         return [row for results in self.results.values() for row in results.iterate_rows(self.path)]
 
     @property

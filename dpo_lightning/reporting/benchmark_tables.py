@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
 import numpy as np
 
@@ -26,42 +26,15 @@ from dpo_lightning.runs.benchmark_index import TableEntry
 
 MAX_VICTIM_COLUMNS = 8
 """A table with more victims is divided by zoo."""
-
-
-class BenchmarkRow(TypedDict):
-    """An attack's rate on one victim, or with `model` None on a zoo. Rates and differences are fractions.
-
-    `clean_rate` is the all-images rate without an attack: the clean error, unless the attack is targeted.
-    """
-
-    surrogate: str
-    attack: str
-    budget: int | None
-    zoo: str | None
-    model: str | None
-    white_box: bool
-    rate: float | None
-    sd: float | None
-    reference: str | None
-    difference: float | None
-    low: float | None
-    high: float | None
-    gradients: float | None
-    rms: float | None
-    steps: int | None
-    copies: int | None
-    step_size: float | None
-    epsilon: str | None
-    images: int
-    seeds: int
-    directory: str | None
-    note: str | None
-    clean_rate: float | None
+CSV_COLUMNS = (
+    "surrogate", "attack", "budget", "zoo", "model", "white_box", "rate", "sd", "reference", "difference", "low", "high",
+    "gradients", "rms", "steps", "copies", "step_size", "epsilon", "images", "seeds", "directory", "note", "clean_rate",
+)  # fmt: skip
 
 
 def get_mean_cost(series: Series) -> float:
     """Return the mean number of gradients that an image cost."""
-    return float(np.mean([item.summary["gradients"] / item.summary["data"]["images"] for item in series.results]))
+    return float(np.mean([image.record.gradients for item in series.results for image in item.images.values()]))
 
 
 def _get_mean_rms(series: Series) -> float:
@@ -113,43 +86,32 @@ class SurrogateResults(Comparison):
         is_success = self.entry["rate"] == "success"
         return "all-images success rate" if is_success else get_effect_name(self.results[0].summary)
 
-    def _create_row(self, series: Series, output: Path) -> BenchmarkRow:
-        """Return the fields that all victims share."""
-        row = BenchmarkRow(
-            surrogate=" + ".join(self.entry["surrogate"]), attack=series.name, budget=series.budget, zoo=None,
-            model=None, white_box=False, rate=None, sd=None, reference=None, difference=None, low=None, high=None,
-            gradients=None, rms=None, steps=None, copies=None, step_size=None, epsilon=None, images=self.image_count,
-            seeds=len(series.results), directory=None, note=series.skip_reason, clean_rate=None,
-        )  # fmt: skip
-        for first in series.results[:1]:
-            row["steps"], row["copies"], row["step_size"] = map(
-                first.summary["attack"].get, ("steps", "copies", "alpha")
-            )
-            row["gradients"], row["rms"] = get_mean_cost(series), _get_mean_rms(series)
-            row["epsilon"] = format_budget(first.summary)
-            row["directory"] = first.runs[0].path.parent.relative_to(output).as_posix()
-        return row
-
-    def iterate_rows(self, output: Path) -> Iterator[BenchmarkRow]:
+    def iterate_rows(self, output: Path) -> Iterator[dict[str, Any]]:
         """Yield the rows of the CSV file of a benchmark in `output`."""
         columns: list[tuple[str, list[Victim], Victim | None]] = [(item.zoo, [item], item) for item in self.victims]
         columns += [(zoo, victims, None) for zoo, victims in self.zoos.items() if victims]
         clean_rates = [self.estimate_clean_rate(victims).mean for _, victims, _ in columns]
         for series in self.series:
-            shared = self._create_row(series, output)
+            shared: dict[str, Any] = dict.fromkeys(CSV_COLUMNS)
+            shared.update(surrogate=" + ".join(self.entry["surrogate"]), attack=series.name, budget=series.budget)
+            shared.update(white_box=False, images=self.image_count, seeds=len(series.results), note=series.skip_reason)
             if not series.results:
                 yield shared
                 continue
+            attack = (run := series.results[0].runs[0]).summary["attack"]
+            shared.update(steps=attack.get("steps"), copies=attack.get("copies"), step_size=attack.get("alpha"))
+            shared.update(gradients=get_mean_cost(series), rms=_get_mean_rms(series))
+            shared.update(epsilon=format_budget(run.summary), directory=run.path.parent.relative_to(output).as_posix())
             for (zoo, victims, victim), clean_rate in zip(columns, clean_rates, strict=True):
-                row = shared | {"zoo": zoo, "clean_rate": clean_rate}
-                row["rate"], row["sd"] = self.estimate(series, victims) or (None, None)
+                rate, sd = self.estimate(series, victims) or (None, None)
+                row = shared | {"zoo": zoo, "rate": rate, "sd": sd, "clean_rate": clean_rate}
                 if victim:
-                    row["model"], row["white_box"] = victim.label, victim.is_white_box
+                    row.update(model=victim.label, white_box=victim.is_white_box)
                 elif isinstance(ranking := self.rankings.get((series, zoo)), Difference):
-                    row["reference"], (row["difference"], row["low"], row["high"], _) = self.references[series], ranking
+                    row.update(zip(("difference", "low", "high"), ranking[:3], strict=True))
                 else:
-                    row["reference"], row["note"] = self.references.get(series), ranking
-                yield row
+                    row["note"] = ranking
+                yield row | {"reference": None if victim else self.references.get(series)}
 
     def _format_ranking(self, series: Series, zoo: str) -> str:
         if isinstance(ranking := self.rankings.get((series, zoo)), Difference):
@@ -227,7 +189,7 @@ class SurrogateResults(Comparison):
         name_count = len({series.name for series in self.series if series.results})
         notes += self.entry["notes"]
         notes += [f"{'; '.join(names)}: " * (len(names) < name_count) + note for note, names in names_by_note.items()]
-        if any(results.summary["data"]["images"] > self.image_count for results in self.results):
+        if any(results.runs[0].summary["data"]["images"] > self.image_count for results in self.results):
             notes.append("Every row omits the images that any run lacks, such as those on which its attack was tuned.")
         return [f"Note: {note}" for note in dict.fromkeys(notes)]
 

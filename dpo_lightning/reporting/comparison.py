@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -133,7 +134,7 @@ class Comparison:
         self.results = list(dict.fromkeys(results for item in series for results in item.results))
         for results, scores in ((item, scores) for item in self.results for scores in item.scores):
             members = (victim for victim in victims if victim.zoo == scores.zoo)
-            matches = [victim for victim in members if find_equivalent(scores, victim.scores.values())]
+            matches = [victim for victim in members if find_equivalent(scores, islice(victim.scores.values(), 1))]
             if (victim := next((match for match in matches if results not in match.scores), None)) is None:
                 victims.append(victim := Victim(scores.model, scores.zoo, is_duplicate=bool(matches)))
             victim.scores[results] = scores

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.files import write_json, write_text
+from dpo_lightning.files import write_text
 from dpo_lightning.reporting.benchmark import Benchmark
 from dpo_lightning.reporting.comparison import Comparison, Series
 from dpo_lightning.reporting.export import TABLE_SUFFIXES, export_table, replace_files
@@ -26,6 +26,7 @@ from dpo_lightning.reporting.results import PairingError, Results, load_shared_r
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.reporting.run_tables import compare_with_first, create_success_table, get_shared_summary
 from dpo_lightning.reporting.sections import create_sections
+from dpo_lightning.reporting.sections.search import SearchSections
 from dpo_lightning.reporting.tables import Table, format_html
 from dpo_lightning.runs.benchmark_index import is_benchmark_directory
 from dpo_lightning.runs.config import hash_config
@@ -34,8 +35,8 @@ from dpo_lightning.runs.ownership import REPORT_TABLE_PATTERN
 
 MAX_GALLERY_IMAGES = 12
 """The number of images on a page, which its runs divide among them."""
-SOURCES_FILENAME = ".runs.json"
-"""In the default directory of a report of several runs, their relative paths."""
+SOURCES_FILENAME = ".runs.txt"
+"""In the default directory of a report of several runs, a line with each relative path."""
 
 
 def get_run_names(groups: Sequence[Sequence[Run]]) -> list[str]:
@@ -66,7 +67,6 @@ def _create_section(
         "effect_name": get_effect_name(summary),
         "tables": tables + ([gallery.create_perturbation_table()] if gallery else []),
         "figures": [(sections.captions[path.stem.split("-")[0]], encode_figure(path)) for path in runs[0].figures],
-        "image_count": len(results.images) if results else 0,
         "cards": gallery.create_cards(image_count) if gallery else [],
         "commands": [f"dpo-lightning {summary['command']} --config {config}" for config in configs],
     }
@@ -87,7 +87,7 @@ def _render_page(runs: Iterable[Run], **content: Any) -> str:
     threat_model, *other_threat_models = dict.fromkeys(map(describe_threat_model, summaries))
     return environment.get_template("report.html").render(
         {"overview": None, "is_compared": False, "tables": [], "figures": [], "run_sections": []} | content,
-        fingerprint=hash_config(sorted(map(hash_config, summaries))),
+        fingerprints=" ".join(map(hash_config, summaries)),
         threat_model=None if other_threat_models else threat_model,
         limits=list(dict.fromkeys(limit for summary in summaries for limit in list_limits(summary))),
         render_table=render_table,
@@ -111,7 +111,8 @@ def _create_single_report(runs: Sequence[Run]) -> tuple[str, dict[str, Table]]:
 def _create_comparison_report(groups: Sequence[Sequence[Run]]) -> tuple[str, dict[str, Table]]:
     """Return the page and the exported tables of several attacks. Searches have a table even if they share nothing."""
     runs, names = [run for group in groups for run in group], get_run_names(groups)
-    tables = {"parameters": create_parameters_table(runs)} if all("search" in run.summary for run in runs) else {}
+    are_searches = all(isinstance(create_sections(run.summary), SearchSections) for run in runs)
+    tables = {"parameters": create_parameters_table(runs)} if are_searches else {}
     try:
         results = load_shared_results(groups)
         comparison = Comparison([Series(name, [item]) for name, item in zip(names, results, strict=True)])
@@ -213,5 +214,5 @@ def report(*runs: Run | Benchmark | str | Path, output: str | Path | None = None
             export_table(table, get_table_directory(page_path), name)
         write_text(page_path, page)
     if output is None and len(paths) > 1:
-        write_json(default / SOURCES_FILENAME, [os.path.relpath(path.resolve(), default) for path in paths])
+        write_text(default / SOURCES_FILENAME, "\n".join(os.path.relpath(path.resolve(), default) for path in paths))
     return page_path

@@ -1,6 +1,5 @@
 """Keeps the reports and the benchmark tables of a run equal to its results."""
 
-import json
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -10,20 +9,20 @@ from dpo_lightning.reporting.benchmark import Benchmark, list_benchmark_files
 from dpo_lightning.reporting.export import replace_files
 from dpo_lightning.reporting.html import SOURCES_FILENAME, list_report_files, report
 from dpo_lightning.reporting.run import Run
-from dpo_lightning.runs.benchmark_index import is_benchmark_directory, list_run_paths, read_index
+from dpo_lightning.runs.benchmark_index import is_benchmark_directory
 from dpo_lightning.runs.config import hash_config
 
 logger = logging.getLogger(__name__)
 
 
-def _refresh_page(directory: Path, sources: Sequence[Path], runs: Sequence[Path]) -> None:
-    """Repeat `report(*sources)` if `directory` has its files, and their fingerprint is not that of `runs`."""
+def _refresh_page(directory: Path, sources: Sequence[Path], run: Run | None = None) -> None:
+    """Repeat `report(*sources)` if `directory` has its files, unless the page shows the current summary of `run`."""
     page_path, *table_paths = paths = list_report_files(directory / "report.html")
     text = page_path.read_text("utf-8", "replace") if page_path.is_file() else ""
     if ": transfer attack report</title>" not in text and (text or not any(map(Path.exists, table_paths))):
         return
     try:
-        if hash_config(sorted(hash_config(Run(path).summary) for path in runs)) not in text:
+        if run is None or hash_config(run.summary) not in text:
             report(*sources, output=page_path)
     except InputError as error:
         with replace_files(directory, paths):
@@ -35,17 +34,18 @@ def refresh_benchmark(path: Path, keys: Collection[str] | None = None) -> Benchm
     benchmark = Benchmark(path, keys)
     benchmark.write_files()
     for run in benchmark.runs:
-        _refresh_page(run.path, [run.path], [run.path])
-    _refresh_page(path, [path], list_run_paths(read_index(path), path))
+        _refresh_page(run.path, [run.path], run)
+    _refresh_page(path, [path])
     return benchmark
 
 
 def refresh_reports(path: Path) -> None:
     """Update what shows the run in `path`: its report, default reports of it and its siblings, and its benchmark."""
-    _refresh_page(path := path.resolve(), [path], [path])
+    _refresh_page(path := path.resolve(), [path], run := Run(path))
     for file in path.parent.glob(f"comparison-*/{SOURCES_FILENAME}"):
-        if path in (sources := [(file.parent / name).resolve() for name in json.loads(file.read_bytes())]):
-            _refresh_page(file.parent, sources, sources)
+        names = file.read_text("utf-8", "replace").splitlines()
+        if path in (sources := [(file.parent / name).resolve() for name in names]):
+            _refresh_page(file.parent, sources, run)
     if path.match("runs/*/*/seed-*") and is_benchmark_directory(root := path.parents[3]):
         try:
             refresh_benchmark(root)

@@ -39,7 +39,7 @@ class Results:
 
     Attributes:
         runs: Its run, or several runs on disjoint images.
-        summary: Their summary, with the rates and the perturbation of `images`.
+        summary: Their summary, with the count, the rates and the perturbation of `images`.
         images: Each image by ID, in the order of `scores`.
         scores: The scores of each model that all `runs` have.
     """
@@ -58,11 +58,11 @@ def _can_pool(runs: Sequence[Run], other: Run) -> bool:
     """Return whether `other` applies the attack of `runs`, with the same code and surrogate, to further images."""
 
     def get_settings(run: Run) -> list[Any]:
-        summary, identity = run.summary, RunDirectory(run.path).read_manifest().identity
-        data = [summary["data"][key] for key in ("labels", "classes", "class_names")]
-        return [summary["command"], summary.get("attack"), identity.get("model"), identity["data"]["size"], data]
+        identity, data = RunDirectory(run.path).read_manifest().identity, run.summary["data"]
+        return [identity["model"], identity["data"]["size"], data["labels"], data["classes"], data["class_names"]]
 
-    if other.summary["command"] != "predict" or get_settings(runs[0]) != get_settings(other):
+    commands, attacks = ([run.summary.get(key) for run in (runs[0], other)] for key in ("command", "attack"))
+    if set(commands) != {"predict"} or attacks[0] != attacks[1] or get_settings(runs[0]) != get_settings(other):
         return False
     digests, other_digests = _read_digests(runs), _read_digests([other])
     smaller, larger = sorted((set(digests.values()), set(other_digests.values())), key=len)
@@ -84,7 +84,6 @@ def pool_runs(runs: Sequence[Run]) -> list[list[Run]]:
 def _pool_summaries(summaries: Sequence[Summary]) -> dict[str, Any]:
     """Return the first summary, with the counts and the notes of all."""
     pooled = {**summaries[0], "gradients": sum(summary["gradients"] for summary in summaries)}
-    pooled["data"] = pooled["data"] | {"images": sum(summary["data"]["images"] for summary in summaries)}
     pooled["notes"] = list(dict.fromkeys(note for summary in summaries for note in summary["notes"]))
     counts = [summary["surrogate_accuracy"] for summary in summaries if summary.get("surrogate_accuracy")]
     totals = {key: sum(count[key] for count in counts) for key in ("correct", "images")}
@@ -110,6 +109,7 @@ def _load_results(runs: Sequence[Run], ids: Collection[str], tuning_models: Sequ
         else:
             summary["notes"].append(f"{scores.model} is omitted, since not every pooled run has scored it.")
     summary |= {"models": summarize_models(table), "zoos": summarize_zoos(table)}
+    summary["data"] = summary["data"] | {"images": len(images)}
     summary["perturbation"] = summarize_perturbation([image.record for image in images.values()])
     return Results(runs, summary, dict(sorted(images.items())), table)
 
