@@ -102,13 +102,11 @@ def _resolve_output(plan: BenchmarkPlan) -> Path:
     return output
 
 
-def _fit_entry(
-    entry: AttackEntry, plan: BenchmarkPlan, directory: Path, cache: RunCache, device: torch.device
-) -> list[_Row]:
+def _fit_entry(entry: AttackEntry, plan: BenchmarkPlan, directory: Path, cache: RunCache) -> list[_Row]:
     """Return the entry's row at each budget."""
-    images, rows = cache.load_images(entry.data).images, []
+    images, rows = cache.load_data(entry.data), []
     surrogate = cache.load_surrogate(entry.model, images)
-    entry.model.attack.prepare(images, device)
+    entry.model.attack.prepare(images, torch.device("cpu"))
     for budget in plan.budgets:
         model = copy.copy(entry.model)
         try:
@@ -148,11 +146,8 @@ def _run_table(
     overwrite: bool,
 ) -> list[RowEntry]:
     """Run or resume every cell of one surrogate. Collective."""
-    with distributed.propagate_errors():
-        rows = [row for entry in entries for row in _fit_entry(entry, plan, directory, cache, distributed.device)]
-        cells = {
-            row.directory / f"seed-{seed}": (row, seed) for row in _select_distinct_rows(rows) for seed in plan.seeds
-        }
+    rows = [row for entry in entries for row in _fit_entry(entry, plan, directory, cache)]
+    cells = {row.directory / f"seed-{seed}": (row, seed) for row in _select_distinct_rows(rows) for seed in plan.seeds}
     for row in (row for row in rows if row.skip_reason):
         budget = f" at {format_count(row.budget, 'gradient')}" if row.budget else ""
         distributed.progress.write_message(f"Skipping {row.entry.name}{budget}. {row.skip_reason}")
@@ -173,9 +168,7 @@ def _run_table(
             reference=row.entry.reference,
             budget=row.budget,
             planned_cost=row.model.attack.count_gradients(len(row.model.specs)),
-            runs=[]
-            if row.skip_reason
-            else [f"runs/{directory.name}/{row.directory.name}/seed-{seed}" for seed in plan.seeds],
+            runs=[f"runs/{directory.name}/{row.directory.name}/seed-{n}" for n in plan.seeds if not row.skip_reason],
             skip_reason=row.skip_reason,
         )
         for row in sorted(rows, key=lambda row: row.budget or 0)

@@ -25,7 +25,6 @@ from dpo_lightning.files import write_csv, write_yaml
 from dpo_lightning.metrics.intervals import compute_mean_rate
 from dpo_lightning.models.fingerprint import has_same_behavior, is_same_model
 from dpo_lightning.models.zoo import Zoo, ZooMember
-from dpo_lightning.reporting.effects import plot_effects
 from dpo_lightning.reporting.formatting import format_point, format_value
 from dpo_lightning.reporting.plots import plot_search
 from dpo_lightning.reporting.run import Run
@@ -308,9 +307,7 @@ def optimize(
             write_yaml(path / "best.yaml", best_config)
             if search == "joint":
                 summary["search"]["effects"] = _summarize_effects(axes, trial_cache, best)
-                plot_effects(summary["search"], context.directory.figures, isinstance(base.norm, Linf))
-            else:
-                plot_search(trials, best, context.directory.figures, isinstance(base.norm, Linf))
+            plot_search(summary["search"], context.directory.figures, isinstance(base.norm, Linf))
             write_results(context, summary, get_attack_key(tuned))
 
         return finish_run(context, write_files)

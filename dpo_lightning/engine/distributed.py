@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import cast
@@ -77,9 +77,6 @@ class DistributedContext:
     def synchronize_store(self, store: ResultStore) -> None:
         """Merge the new records of every rank into `store`."""
         store.merge(self.all_gather(store.pop_new_records()))
-
-    def propagate_errors(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
 
 @contextmanager

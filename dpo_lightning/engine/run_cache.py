@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -44,9 +42,6 @@ class RunCache:
         self._device = device
         self._images: dict[ImageData, ImageSet] = {}
         self._surrogates: list[CachedSurrogate] = []
-
-    def load_images(self, data: ImageData) -> Any:
-        return SimpleNamespace(images=self.load_data(data))
 
     def load_data(self, data: ImageData) -> ImageSet:
         """Return the images of `data`, which is recognized by identity."""

@@ -27,8 +27,9 @@ from dpo_lightning.runs.benchmark_index import TableEntry
 MAX_VICTIM_COLUMNS = 8
 """A table with more victims is divided by zoo."""
 CSV_COLUMNS = (
-    "surrogate", "attack", "budget", "zoo", "model", "white_box", "rate", "sd", "reference", "difference", "low", "high",
-    "gradients", "rms", "steps", "copies", "step_size", "epsilon", "images", "seeds", "directory", "note", "clean_rate",
+    "surrogate", "attack", "budget", "zoo", "model", "white_box", "rate", "sd", "reference", "difference", "low",
+    "high", "gradients", "rms", "steps", "copies", "step_size", "epsilon", "images", "seeds", "directory", "note",
+    "clean_rate",
 )  # fmt: skip
 
 

@@ -183,30 +183,43 @@ def plot_example(
             axes.set(ylabel=label)
 
 
-def plot_search(
-    trials: Sequence[Mapping[str, Any]], best: Mapping[str, Any], directory: Path, is_linf: bool = True
-) -> None:
-    """Write the `search` figure to `directory`: each trial's validation rate against each parameter of `best`.
+def _plot_effect(axes: Axes, search: Mapping[str, Any], name: str, scale: int) -> None:
+    rate, high, low = -100 * np.array(search["effects"][name]["curve"]).T
+    positions = [value * scale for value in search["space"][name]]
+    axes.plot(positions, rate, color=COLORS[0], marker="o")
+    axes.fill_between(positions, low, high, color=COLORS[0], alpha=0.12, linewidth=0)
+    axes.plot([search["best"][name] * scale], [0], "*", color=COLORS[1], markersize=15)
+    axes.set(ylabel="fitted change in success (points)")
+
+
+def _plot_trials(axes: Axes, search: Mapping[str, Any], name: str, scale: int) -> None:
+    trials = [trial for trial in search["trials"] if name in trial["searching"]]
+    max_image_count = max((trial["images"] for trial in trials), default=1)
+    for trial in trials:
+        rate, low, high = (100 * trial[key] for key in ("rate", "low", "high"))
+        marker_size = 3 + 6 * math.sqrt(trial["images"] / max_image_count)
+        style: dict[str, Any] = {"color": COLORS[0], "marker": "o", "markersize": marker_size}
+        if trial[name] == search["best"][name]:
+            style = {"color": COLORS[1], "marker": "*", "markersize": 15}
+        axes.errorbar([trial[name] * scale], [rate], [[rate - low], [high - rate]], elinewidth=0.8, **style)
+    axes.set(ylabel=f"validation {RATE_LABEL}")
+
+
+def plot_search(search: Mapping[str, Any], directory: Path, is_linf: bool) -> None:
+    """Write the `search` figure of `summary["search"]`: each parameter's fitted effect, or else its trials' rates.
 
     With `is_linf`, a `step_size` is shown in 8-bit levels.
     """
-    row_count, column_count = math.ceil(len(best) / 3), min(3, len(best))
+    names, is_fitted = list(search["best"]), "effects" in search
+    row_count, column_count = math.ceil(len(names) / 3), min(3, len(names))
     with create_figure(directory / "search", 3.6 * column_count + 1, 0.6 + 2.8 * row_count) as figure:
-        for number, name in enumerate(best, 1):
-            axes = figure.add_subplot(row_count, column_count, number)
-            parameter_trials = [trial for trial in trials if name in trial["searching"]]
-            max_image_count = max((trial["images"] for trial in parameter_trials), default=1)
+        for number, name in enumerate(names, 1):
             scale, unit = (255, " (levels)") if name == "step_size" and is_linf else (1, "")
-            for trial in parameter_trials:
-                rate, low, high = (100 * trial[key] for key in ("rate", "low", "high"))
-                marker_size = 3 + 6 * math.sqrt(trial["images"] / max_image_count)
-                style: dict[str, Any] = {"color": COLORS[0], "marker": "o", "markersize": marker_size}
-                if trial[name] == best[name]:
-                    style = {"color": COLORS[1], "marker": "*", "markersize": 15}
-                axes.errorbar([trial[name] * scale], [rate], [[rate - low], [high - rate]], elinewidth=0.8, **style)
-            axes.set(xlabel=name + unit, ylabel=f"validation {RATE_LABEL}")
-        title = "The star is the selected value. Bars are 95% intervals.\nLarger dots were scored on more images."
-        figure.suptitle(title, fontsize=9)
+            first = figure.axes[0] if is_fitted and figure.axes else None
+            axes = figure.add_subplot(row_count, column_count, number, xlabel=name + unit, sharey=first)
+            (_plot_effect if is_fitted else _plot_trials)(axes, search, name, scale)
+        detail = "Bands are 95% intervals." if is_fitted else "Bars are 95% intervals. Larger dots had more images."
+        figure.suptitle(f"The star is the selected value.\n{detail}", fontsize=9)
 
 
 def plot_budgets(

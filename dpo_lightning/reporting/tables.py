@@ -105,11 +105,13 @@ def format_html(blocks: Iterable[Block]) -> str:
     for block in blocks:
         if isinstance(block, Table):
             names = list(map(escape, block.header))
-            parts.append(f"<table>\n<caption>{escape(block.title)}</caption>")
+            parts.append(f"<div class=table><table>\n<caption>{escape(block.title)}</caption>")
             parts.append(f"<thead><tr>{''.join(f'<th scope=col>{name}</th>' for name in names)}</tr></thead>")
             for index, row in enumerate(block.rows):
                 cells = (f'<td data-name="{name}">{escape(cell)}</td>' for name, cell in zip(names, row, strict=True))
                 parts.append(f"<tr{' class=mean' * (index in block.mean_indices)}>{''.join(cells)}</tr>")
-            parts.append("</table>")
-        parts += [f"<p>{escape(text)}</p>" for text in (block.notes if isinstance(block, Table) else [block])]
+            parts.append("</table></div>")
+            parts += [f"<p class=muted>{escape(note)}</p>" for note in block.notes]
+        else:
+            parts.append(f"<p>{escape(block)}</p>")
     return "\n".join(parts)

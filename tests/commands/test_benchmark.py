@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -302,6 +303,40 @@ def test_report_of_a_released_benchmark_keeps_its_numbers(tmp_path):
         assert float(row["rms"]) == pytest.approx(float(expected.pop("rms")), abs=1e-3)
         assert expected.items() <= row.items()
     assert not list(path.rglob("edited-*"))
+
+
+@dataclass
+class Brighten(dpo.BaseAttack):
+    amount: float = 1.0
+    cost: int = 0
+
+    def perturb(self, model, images, goal):
+        return images + self.amount
+
+    def count_gradients(self, member_count):
+        return self.cost
+
+
+def test_attack_without_steps_keeps_its_cost_and_is_reported(tmp_path):
+    attacks = ["mi", Brighten(), {"config": Brighten(cost=3), "name": "Costly"}]
+    result = dpo.benchmark(attacks, gradients=[2, 4], config=create_config(tmp_path))
+    row = select_row(result.rows, attack="Brighten", budget=2, model=None)
+    assert (row["gradients"], row["steps"], row["epsilon"]) == (0, None, "L∞ 16/255")
+    reference = select_row(result.rows, attack="MI-FGSM", budget=2, model=None)
+    assert row["difference"] == pytest.approx(row["rate"] - reference["rate"])
+    assert select_row(result.rows, attack="Costly", budget=2)["note"] == "It needs 3 gradients."
+    assert select_row(result.rows, attack="Costly", budget=4, model=None)["gradients"] == 3
+    run = dpo.Run(result.path / row["directory"] / "seed-0")
+    for text in (str(run), *(dpo.report(*runs).read_text("utf-8") for runs in ([run], [result.runs[0], run]))):
+        assert "Brighten(amount=1.0, cost=0), ε=16/255" in text
+
+
+def test_cheaper_attack_is_ranked_only_if_it_leads(tmp_path):
+    attacks = [{"config": Brighten(0, cost=5), "name": "Idle"}, {"config": "mi", "model.steps": 2}, Brighten(0)]
+    config = create_config(tmp_path, model={"epsilon": "64/255"})
+    _, leader, other = (row for row in dpo.benchmark(attacks, config=config).rows if row["model"] is None)
+    assert leader["low"] > 0
+    assert (other["difference"], other["note"]) == (None, "not ranked: other cost")
 
 
 def test_default_output_is_found_after_the_project_moves(tmp_path, monkeypatch, no_gradients):

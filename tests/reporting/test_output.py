@@ -160,15 +160,15 @@ def test_printed_run_and_report_state_what_was_assumed(tmp_path):
     path = shutil.copytree(ADBDE25 / "other_classes", tmp_path / "run")
     summary = json.loads((path / "summary.json").read_text("utf-8"))
     summary["surrogate_accuracy"] = {"correct": 3, "images": 4}
-    summary["surrogate"][0] |= {"size": [32, 96], "output": "probabilities", "output_name": "head"}
+    summary["surrogate"][0] |= {"size": [32, 96], "output": "probabilities", "output_name": 0, "channel_order": "bgr"}
     (path / "summary.json").write_text(json.dumps(summary))
     printed, page = " ".join(str(dpo.Run(path)).split()), dpo.report(path).read_text("utf-8")
     for text in (printed, page):
         assert "4 images of 16×20 pixels, with labels from the data." in text
-        assert "Surrogate public: input 32×96 → probabilities head, clean accuracy 75.0%." in text
+        assert "Surrogate public: input 32×96 BGR → probabilities [0], clean accuracy 75.0%." in text
     assert "net2 16 100.0% (51.0 to 100.0)" in printed
     rows = re.findall(r'"role">(.*?)<.*?"input size">(.*?)<.*?"output read">(.*?)<.*?accuracy">.*? (\d/4)<', page)
-    assert rows[0::3] == [("surrogate", "32×96", "probabilities head", "3/4"), ("test", "16×16", "logits", "4/4")]
+    assert rows[0::3] == [("surrogate", "32×96 BGR", "probabilities [0]", "3/4"), ("test", "16×16", "logits", "4/4")]
 
 
 def test_effects_table_ranks_only_parameters_with_evidence():

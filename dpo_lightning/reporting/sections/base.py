@@ -15,14 +15,21 @@ LABEL_SOURCES = {"data": "the data", "surrogate": "the surrogate's predictions",
 
 
 def format_output(model: Summary) -> str:
-    """Return the kind of output that was read from a model, and its name if the model has several."""
-    return " ".join(filter(None, [model.get("output") or "logits", model.get("output_name")]))
+    """Return the kind of output that was read from a model, and its name or index if the model has several."""
+    name = model.get("output_name")
+    return model.get("output", "logits") + ("" if name is None else f" [{name}]")
+
+
+def format_channels(model: Summary) -> str:
+    """Return ` BGR` or ` grey` for a model that takes those, and an empty string for RGB."""
+    return " grey" if len(model["mean"]) == 1 else " BGR" * (model.get("channel_order") == "bgr")
 
 
 def format_input(model: Summary) -> str:
     """Return a model's input size, as one side if it is square, and its output unless that is plain logits."""
     size, output = model["size"], format_output(model)
-    return (str(size) if isinstance(size, int) else format_size(size)) + f" → {output}" * (output != "logits")
+    text = str(size) if isinstance(size, int) else format_size(size)
+    return text + format_channels(model) + f" → {output}" * (output != "logits")
 
 
 class Sections(ABC):
@@ -93,7 +100,8 @@ class Sections(ABC):
             [
                 model["model"],
                 role,
-                *((format_size(model["size"]), format_output(model)) if "size" in model else ("", "")),
+                format_size(model["size"]) + format_channels(model) if "size" in model else "",
+                format_output(model),
                 format_rate(accuracy) if accuracy else "not measured",
             ]
             for role, model, accuracy in self._iterate_models()
