@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import logging
 from contextlib import redirect_stdout, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -15,6 +16,10 @@ from dpo_lightning.models.spec import GROUPS
 
 DOCS = Path(__file__).parents[1]
 COMPONENT_BASES = (dpo.Transform, dpo.UpdateRule, dpo.Refinement, dpo.Loss, dpo.Norm)
+MAIN_NAMES = (
+    "TransferAttack", "ImageData", "Zoo", "ModelSpec", "Trainer", "ZooScorer", "ImageWriter", "predict", "optimize",
+    "sweep", "evaluate", "benchmark", "report", "load_config", "Run", "Benchmark",
+)  # fmt: skip
 
 
 def format_table(header: list[str], rows: list[list[object]]) -> str:
@@ -31,15 +36,14 @@ def list_components(base: type | tuple[type, ...]) -> list[type]:
 
 def format_component(cls: Any) -> str:
     """Format a component's docstring, followed by its search grids, its default N and its example images."""
-    sections = [f"::: dpo_lightning.{cls.__name__}\n    options: {{members: false, show_bases: false}}"]
-    defaults = cls.get_defaults()
-    rows = [
-        [f"`{name}`", defaults[name], f"{bounds.low:g} to {bounds.high:g} by {bounds.step:g}", bounds.stronger]
-        for name, bounds in cls.ranges.items()
-    ]
-    if rows:
-        sections.append(format_table(["Tunable", "Default", "Search grid", "Stronger"], rows))
-    if issubclass(cls, dpo.Transform) and inspect.Parameter.empty not in defaults.values():
+    # The statically parsed signature would include the fields that are declared only for the type checker.
+    options = "{members: false, merge_init_into_class: false, show_bases: false, show_labels: false}"
+    sections = [f"::: dpo_lightning.{cls.__name__}\n    options: {options}"]
+    is_transform = issubclass(cls, dpo.Transform)
+    for name, bounds in cls.ranges.items():
+        direction = f" {bounds.stronger.capitalize()} is stronger." if is_transform else ""
+        sections.append(f"Search grid of `{name}`: {bounds.low:g} to {bounds.high:g} by {bounds.step:g}.{direction}")
+    if is_transform and inspect.Parameter.empty not in cls.get_defaults().values():
         sections.append(f"Default N: {cls().copies}.")
     for path in sorted((DOCS / "images/transforms").glob("*.jpg"), key=lambda path: path.stem):
         if path.stem.partition("-")[0] == cls.__name__.lower():
@@ -53,11 +57,10 @@ def format_components(base_name: str) -> str:
 
 
 def format_api() -> str:
-    """Format every export that is no component or base class of one: the functions first, then the classes."""
-    exports = {name: getattr(dpo, name) for name in dpo.__all__}
-    names = [name for name, value in exports.items() if not inspect.isclass(value)]
-    names += [
-        name for name, value in exports.items() if inspect.isclass(value) and not issubclass(value, COMPONENT_BASES)
+    """Format every export that is no component or base class of one, starting with `MAIN_NAMES`."""
+    exports = {name: getattr(dpo, name) for name in [*MAIN_NAMES, *dpo.__all__]}
+    names = [
+        name for name, item in exports.items() if not (inspect.isclass(item) and issubclass(item, COMPONENT_BASES))
     ]
     return "\n\n".join(f"::: dpo_lightning.{name}" for name in names)
 
@@ -89,7 +92,15 @@ def format_groups() -> str:
     return format_table(["Name", "Members"], rows)
 
 
+def reject_warning(record: logging.LogRecord) -> bool:
+    """Fail the build on a warning about a docstring, which `zensical --strict` only prints."""
+    if record.levelno >= logging.WARNING:
+        raise RuntimeError(record.getMessage())
+    return True
+
+
 def define_env(env: Any) -> None:
     """Register the macros. The site generator calls this function by name."""
+    logging.getLogger("mkdocs.plugins.griffe").addFilter(reject_warning)
     for macro in (format_api, format_components, format_configs, format_groups, format_help):
         env.macro(macro)

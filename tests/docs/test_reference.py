@@ -37,7 +37,7 @@ def test_reference_documents_every_export():
 
 def test_component_section_has_grid_and_copy_count():
     section = MACROS["format_component"](dpo.BSR)
-    assert "| `degrees` | 24.0 | 20 to 160 by 20 | higher |" in section
+    assert "`degrees`: 20 to 160 by 20. Higher is stronger." in section
     assert "Default N: 20." in section
 
 
