@@ -21,9 +21,8 @@ import torch
 
 from dpo_lightning.acceleration import compiler
 from dpo_lightning.cli import main
-from dpo_lightning.core import attack
-from dpo_lightning.engine import datamodule, model_cache, scorer, surrogate, writer
-from dpo_lightning.models import zoo
+from dpo_lightning.engine import datamodule, model_cache, surrogate, victims, writer
+from dpo_lightning.models import factory
 
 durations = Counter({"imports": time.perf_counter() - START})
 active = []
@@ -48,15 +47,18 @@ def add_timer(owner, name, part):
     setattr(owner, name, call_with_timer)
 
 
-add_timer(attack.Attack, "__call__", "attack")
-add_timer(scorer.ZooScorer, "_score_rows", "scoring")
+add_timer(surrogate.PreparedSurrogate, "run_attack", "attack")
+add_timer(victims.Victims, "score_block", "scoring")
 add_timer(surrogate.Surrogate, "predict_classes", "scoring")
-add_timer(zoo, "load_model", "loading models")
+add_timer(surrogate.Surrogate, "__init__", "loading models")
+add_timer(model_cache.ModelCache, "load_model", "loading models")
+add_timer(factory.NetworkCache, "find_common_size", "loading models")
 add_timer(surrogate.Surrogate, "prepare", "rewriting models")
 add_timer(compiler.GraphCompiler, "_compile", "compiling")
 add_timer(model_cache, "accelerate", "rewriting models")
 add_timer(datamodule.ImageData, "load_images", "reading data")
-add_timer(writer.ImageWriter, "add_batch", "saving")
+add_timer(writer.ImageWriter, "on_predict_batch_end", "saving")
+add_timer(writer.ImageWriter, "on_predict_epoch_end", "saving")
 
 if sys.argv[1].endswith(".py"):
     runpy.run_path(sys.argv[1], run_name="__main__")

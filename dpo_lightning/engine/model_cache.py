@@ -1,10 +1,9 @@
 """Zoo models that are loaded once, and stay on the device when they fit."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -107,7 +106,7 @@ class CachedModel:
             self._mixed, self.chunker = MixedPrecisionClassifier(self._classifier), Chunker(2 * self.chunker.size)
 
     @contextmanager
-    def move_to_device(self, image_count: int) -> Iterator[Any]:
+    def move_to_device(self, image_count: int) -> Iterator[Callable[[Tensor], Tensor]]:
         """Yield the classifier on the device, for a run of `image_count` images. It stays there if it fits."""
         if self.device.type == "cpu" and self._can_accelerate and image_count >= ACCELERATE_MIN_IMAGES:
             self._classifier, _ = accelerate(self._classifier, self.probe_images, gradient=False)

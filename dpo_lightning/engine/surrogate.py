@@ -163,7 +163,6 @@ class Surrogate:
         compile: Literal["auto"] | bool,
     ) -> None:
         self.device = probe_images.device
-        self.requested_precision = resolve_precision(precision, self.device)
         self._precision, self._compile = precision, compile
         self._prepared: dict[Hashable, PreparedSurrogate] = {}
         self._execution_key: object = None

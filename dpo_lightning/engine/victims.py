@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dpo_lightning.acceleration import full_float32
 from dpo_lightning.core.chunking import Chunker
+from dpo_lightning.core.forward import Model
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import hash_image, to_unit_range
 from dpo_lightning.data.dataset import ImageSet, map_in_threads
@@ -18,7 +19,6 @@ from dpo_lightning.engine.batches import get_buffer_capacity, prefetch
 from dpo_lightning.engine.model_cache import CachedModel
 from dpo_lightning.engine.progress import Progress
 from dpo_lightning.exceptions import VictimError, format_error
-from dpo_lightning.models.classifier import Classifier
 from dpo_lightning.models.defences import Defence
 from dpo_lightning.models.seeding import seed_global_generators
 from dpo_lightning.models.spec import ModelSpec
@@ -137,7 +137,7 @@ class Victims:
                 bar.update(len(rows))
 
     def _iterate_logits(
-        self, model: CachedModel, classifier: Classifier, defence: Defence | None, inputs: Tensor, ids: Sequence[str]
+        self, model: CachedModel, classifier: Model, defence: Defence | None, inputs: Tensor, ids: Sequence[str]
     ) -> Iterator[Tensor]:
         """Yield the logits of consecutive images, on the CPU. A randomized model is seeded for each image."""
 
