@@ -1,6 +1,7 @@
 """Decoding, preprocessing and encoding of images."""
 
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -127,5 +128,5 @@ def read_image(path: Path, *, bit_depth: int | None = None) -> Image.Image:
 def write_png(path: Path, pixels: Tensor) -> None:
     """Write a uint8 tensor, (3, H, W), atomically as a PNG file."""
     with open_atomic_path(path) as temporary_path:
-        # Adversarial perturbations are nearly incompressible, so a higher level only costs time.
-        to_pil_image(pixels).save(temporary_path, "PNG", compress_level=1)
+        # Photos and perturbations have few repeated strings, so zlib's search for them only costs time.
+        to_pil_image(pixels).save(temporary_path, "PNG", compress_type=zlib.Z_HUFFMAN_ONLY)
