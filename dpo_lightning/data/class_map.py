@@ -1,5 +1,6 @@
 """Conversion of label text to class indices."""
 
+import csv
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -71,6 +72,8 @@ def _read_class_list(path: Path) -> list[str]:
             f"The class list {path} does not exist. Pass a file with one name per line, or a list: [cat,dog]."
         )
     lines = read_text(path).splitlines()
+    if path.suffix.lower() == ".csv":  # A spreadsheet quotes cells, and appends delimiters for empty ones.
+        lines = [",".join(filter(None, row)) for row in csv.reader(line.rstrip(";") for line in lines)]
     if not any(map(str.strip, lines)):
         raise InputError(f"The class list {path} is empty. Write one class name per line.")
     return lines

@@ -271,18 +271,16 @@ def _convert_item_image(image: Any, bit_depth: int | None) -> Image.Image:
 def _unpack_item(item: Any, labelled: bool) -> Sequence[Any]:
     """Return an item's image, followed by its label and target if it has them."""
     if not isinstance(item, Mapping):
-        return (item if isinstance(item, tuple | list) else [item])[: None if labelled else 1]
+        return item if isinstance(item, tuple | list) else [item]
     if "image" not in item:
         raise InputError(f"A dataset's dicts need the key image, and may have label and target. Found {list(item)}.")
-    if not labelled:
-        return [item["image"]]
     names = {key: normalize_name(str(key)) for key in item}
     label_keys = ["label"] if "label" in item else [key for key in item if names[key] in COLUMN_NAMES["label"]]
     if len(label_keys) == 1:
         return [item["image"], item[label_keys[0]], item.get("target")]
     integer_keys = [key for key, value in item.items() if isinstance(value, Integral)]
     keys = [key for key in item if LABEL_KEY.search(names[key])]
-    if keys := keys or [key for key in integer_keys if not NON_LABEL_KEY.fullmatch(names[key])]:
+    if labelled and (keys := keys or [key for key in integer_keys if not NON_LABEL_KEY.fullmatch(names[key])]):
         raise InputError(
             f"A dataset's dict has no key label, but {' or '.join(map(str, keys))} seems to hold its class. Rename "
             'that key to label, or pass labels="ignore".'
@@ -336,7 +334,7 @@ def load_dataset(
         size: Size of the clean images, in pixels. None means that of `infer_image_size`.
         limit: Maximum number of items to use.
         bit_depth: Significant bits per sample in 16-bit images.
-        labelled: If False, do not read labels or targets.
+        labelled: If False, do not read the labels.
         victim_size: The input size of the victims, if they have a common one.
 
     Raises:
@@ -352,7 +350,7 @@ def load_dataset(
     def read_item(index: int) -> Image.Image:
         try:
             image, label, target, *_ = *_unpack_item(dataset[index], labelled), None, None
-            labels[index], targets[index] = _to_class_index(label), _to_class_index(target)
+            labels[index], targets[index] = _to_class_index(label if labelled else None), _to_class_index(target)
             return _convert_item_image(image, bit_depth)
         except Exception as error:  # User code can raise any exception.
             raise InputError(f"Item {index}: {format_error(error)}") from error

@@ -57,11 +57,14 @@ def _find_header(path: Path, lines: list[str]) -> _Header:
     for delimiters in (DELIMITERS, " "):
         for (line_number, line), delimiter in product(enumerate(lines, 1), delimiters):
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-            if columns := _find_columns(path, names := list(map(normalize_name, cells))):
+            is_delimiter = delimiter != " " or set(line).isdisjoint(DELIMITERS)
+            if is_delimiter and (columns := _find_columns(path, names := list(map(normalize_name, cells)))):
                 return _Header(line_number, delimiter, names, columns)
     first_line = next(filter(None, map(str.strip, lines)), "")
     # Without a header, only an image's file name and one other cell are unambiguous.
-    if (match := re.fullmatch(r'.+?(\.\w+)"? *([,;\t| ])[^,;\t|]+', first_line)) and match[1].lower() in IMAGE_SUFFIXES:
+    if (match := re.fullmatch(r'.+?(\.\w+)"? *([,;\t| ])[^,;\t|]+[,;|]*', first_line)) and match[
+        1
+    ].lower() in IMAGE_SUFFIXES:
         return _Header(0, match[2], ["filename", "label"], {"image": 0, "label": 1})
     raise InputError(
         f"{path} has no header with an image column and a label column. Start it with a name for each column, "

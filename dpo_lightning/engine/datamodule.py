@@ -16,7 +16,7 @@ from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import ImageSet, infer_image_size, load_dataset, load_image_files
 from dpo_lightning.data.holdout import TuningRecord, select_tuning_ids
 from dpo_lightning.data.image_folder import resolve_directory_labels
-from dpo_lightning.data.size import parse_size
+from dpo_lightning.data.size import Size, parse_size
 from dpo_lightning.data.sources import list_source
 from dpo_lightning.engine.batches import BatchLoader, read_batch
 from dpo_lightning.exceptions import InputError, format_count, validate_integer
@@ -74,7 +74,8 @@ class ImageData(pl.LightningDataModule):
             limit: Maximum number of images. Unset means all.
             skip: Number of leading images to skip.
             batch_size: Number of images attacked at a time. Unset means chosen for the device.
-            size: The attacked images' side, or [height,width]. Unset means their median shorter side, at most 224.
+            size: The attacked images' side, or [height,width]. Unset means the victims' common size, or 224.
+                Smaller images, such as CIFAR's, keep their size.
             classes: The class names in the models' order, or a file with a name on each line.
             labels: check rejects labels that appear wrong, trust accepts them, and ignore replaces them with
                 the surrogate's predictions.
@@ -110,28 +111,33 @@ class ImageData(pl.LightningDataModule):
         data._holdout = holdout
         return data
 
-    def load_images(self) -> ImageSet:
+    def load_images(self, victim_size: Size | None = None) -> ImageSet:
         """Read and validate every image.
+
+        Args:
+            victim_size: The victims' common input size, which an unset `size` defaults to in place of 224.
 
         Raises:
             InputError: If the source, a label or an image is invalid.
         """
+        labelled = self.labels != "ignore"
         if isinstance(self.source, str):
-            listing = list_source(self.source, self.classes, labelled=self.labels != "ignore")
+            listing = list_source(self.source, self.classes, labelled)
             entries = listing.entries[self.skip : self.limit and self.skip + self.limit]
             if not entries:
                 raise InputError(f"skip={self.skip} leaves none of the {len(listing.entries)} images.")
-            images = load_image_files(entries, self.size or infer_image_size(listing.entries), bit_depth=self.bit_depth)
+            size = self.size or infer_image_size(listing.entries, victim_size)
+            images = load_image_files(entries, size, bit_depth=self.bit_depth)
             images.notes += listing.notes
         else:
             if self.skip:
                 raise InputError("skip applies to files only. For a Dataset, use torch.utils.data.Subset.")
-            images = load_dataset(self.source, self.size, self.limit, bit_depth=self.bit_depth)
+            images = load_dataset(
+                self.source, self.size, self.limit, bit_depth=self.bit_depth, labelled=labelled, victim_size=victim_size
+            )
             images.read = _serialize_calls(images.read)
-            if images.labels and self.labels != "ignore":
+            if images.labels:
                 images.labels = resolve_directory_labels(self.source, images.labels, self.classes)
-        if self.labels == "ignore":
-            images.labels = None
         if self.tuned_on:
             images = _omit_tuning_images(images, self.tuned_on)
         if self._holdout:

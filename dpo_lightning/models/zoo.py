@@ -135,7 +135,7 @@ def load_with_fingerprint(spec: ModelSpec, examples: Tensor, gradient: bool = Fa
     """
     model = load_model(spec, examples, gradient, **options)
     metadata, network = model.metadata, model.classifier.network
-    metadata |= model.identity | {"probe_images": list(map(hash_image, to_uint8(examples)))}
+    metadata |= model.identity | {"probe_images": list(map(hash_image, to_uint8(examples.cpu())))}
     if spec.library not in ("import", "object"):
         return model
     roots = [network, *([pkgutil.resolve_name(spec.model)] if isinstance(spec.model, str) else [])]

@@ -18,6 +18,7 @@ from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import create_image_ids, infer_image_size, load_dataset, load_image_files
 from dpo_lightning.data.image_io import crop_and_resize, read_image, to_pil_image, to_tensor, write_png
 from dpo_lightning.data.sources import list_source
+from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.exceptions import InputError
 
 PILLOW_DEFAULT_LIMIT = 1024**3 // 4 // 3
@@ -344,3 +345,9 @@ def test_repeated_passes_decode_only_the_images_beyond_the_buffer(monkeypatch):
     assert torch.equal(images.get_images(range(4)), PIXELS)
     assert torch.equal(images.select_images([1, 0]).get_images(range(2)), PIXELS[[1, 0]])
     assert sorted(read_indices) == [2, 3]
+
+
+def test_image_data_ignores_labels_and_keeps_targets():
+    for source in ([{"image": PIXELS[0], "fine_label": 1}], [(PIXELS[0], "cat", 2)]):
+        images = ImageData(source, labels="ignore").load_images()
+        assert (images.labels, images.targets) == (None, [2] if isinstance(source[0], tuple) else None)

@@ -73,6 +73,7 @@ def test_list_source_reads_label_file_variants_identically(read_rows, text):
     [
         ("a.png,12,5\n", "no header.*filename,label"),
         ("", "no header"),
+        ("image name,true class\na.png,12\n", "no header"),
         ("filename,label\n", "no rows"),
         ("filename,label,class\na.png,1,2\n", "more than one label column"),
         ("filename,label,Label\na.png,1,2\n", "more than one label column"),
@@ -338,6 +339,10 @@ def test_get_imagenet_names_matches_timm():
     assert [ClassMap().get_index(name) for name in ImageNetInfo().label_names()] == list(range(1000))
 
 
+def test_rows_without_header_may_end_with_a_delimiter(read_rows):
+    assert read_rows("a.png,12,\n") == read_rows("filename,label\na.png,12\n")
+
+
 @pytest.mark.parametrize("header", [False, True])
 @pytest.mark.parametrize("delimiter", [" ", "   ", "\t", ",", ", ", ";"])
 def test_two_columns_need_no_header_and_may_be_separated_by_spaces(tmp_path, header, delimiter):
@@ -366,3 +371,11 @@ def test_archive_is_rejected_with_advice_that_works(tmp_path, archive_format):
         list_source(archive, ClassMap())
     shutil.unpack_archive(archive, tmp_path / "extracted")
     assert [entry.label for entry in list_source(str(tmp_path / "extracted"), ClassMap()).entries] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "text", ['"cat"\n"dog,wild"\n', 'cat,\n"dog,wild",\n', "cat;\ndog,wild;\n", 'cat\n""\ndog,wild']
+)
+def test_class_list_from_a_spreadsheet_gives_the_names(tmp_path, text):
+    (tmp_path / "classes.csv").write_text(text)
+    assert ClassMap(tmp_path / "classes.csv").names == ["cat", "dog,wild"]
