@@ -104,7 +104,7 @@ def _resolve_output(plan: BenchmarkPlan) -> Path:
 
 def _fit_entry(entry: AttackEntry, plan: BenchmarkPlan, directory: Path, cache: RunCache) -> list[_Row]:
     """Return the entry's row at each budget."""
-    images, rows = cache.load_data(entry.data), []
+    images, rows = cache.load_data(entry.data, plan.zoo), []
     surrogate = cache.load_surrogate(entry.model, images)
     entry.model.attack.prepare(images, torch.device("cpu"))
     for budget in plan.budgets:

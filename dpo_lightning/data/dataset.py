@@ -43,6 +43,11 @@ NON_LABEL_KEY = re.compile(r".*(id|idx|index|width|height|size)")
 WINDOWS_DEVICE_NAME = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\..*)?")
 
 
+def get_buffer_capacity(shape: Sequence[int]) -> int:
+    """Return how many images of this height and width fit in `BUFFER_BYTES`."""
+    return max(1, BUFFER_BYTES // (3 * math.prod(shape)))
+
+
 def map_in_threads[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Apply `function` to `items` in a thread pool, preserving order. Pillow's codecs release the GIL."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as executor:
@@ -115,11 +120,6 @@ class ImageSet:
         """The height and the width of each image."""
         return get_shape(self.size)
 
-    @property
-    def buffer_capacity(self) -> int:
-        """The number of images that fit in `BUFFER_BYTES`."""
-        return max(1, BUFFER_BYTES // (3 * math.prod(self.shape)))
-
     def _read_cached(self, index: int) -> Tensor:
         if index in self._cache:
             return self._cache[index]
@@ -130,7 +130,7 @@ class ImageSet:
                 f"The clean image {self.ids[index]} changed after it was first read. Restore it, and remove any "
                 "random augmentation from the dataset."
             )
-        if len(self._cache) < self.buffer_capacity:
+        if len(self._cache) < get_buffer_capacity(self.shape):
             self._cache[index] = pixels
         return pixels
 

@@ -57,7 +57,7 @@ def _load_inputs(
     """Load the images and the models, and check that they and the attacks fit each other."""
     if output and isinstance(data.source, str | Path):
         validate_output_directory(data.source, output)
-    images = cache.load_data(data)
+    images = cache.load_data(data, zoo)
     for attack in attacks:
         attack.prepare(images, torch.device("cpu"))
     cached = cache.load_surrogate(model, images)

@@ -1,6 +1,5 @@
 """Batches of clean images, and the loader that prefetches them."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,14 +13,6 @@ from dpo_lightning.core.pixels import hash_image, to_uint8, to_unit_range
 from dpo_lightning.core.pool import ImagePool, MemoryPool
 from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.data.dataset import ImageSet
-
-BUFFER_BYTES = 192 << 20
-"""Limit of each in-memory image buffer: 1,337 images of 224 pixels."""
-
-
-def get_buffer_capacity(shape: Sequence[int]) -> int:
-    """Return how many images of this height and width fit in `BUFFER_BYTES`."""
-    return max(1, BUFFER_BYTES // (3 * math.prod(shape)))
 
 
 def get_probe_images(pool: ImagePool) -> Tensor:

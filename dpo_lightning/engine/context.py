@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from dpo_lightning.core.goal import Goal
-from dpo_lightning.data.dataset import ImageSet, map_in_threads
+from dpo_lightning.data.dataset import ImageSet, get_buffer_capacity, map_in_threads
 from dpo_lightning.data.image_io import write_png
-from dpo_lightning.engine.batches import get_buffer_capacity, get_probe_images, prefetch
+from dpo_lightning.engine.batches import get_probe_images, prefetch
 from dpo_lightning.engine.distributed import DistributedContext
 from dpo_lightning.engine.label_space import ZooPlan, check_clean_accuracy
 from dpo_lightning.engine.loggers import log_settings, validate_log_directories

@@ -146,7 +146,9 @@ class ImageData(pl.LightningDataModule):
 
     def predict_dataloader(self) -> BatchLoader[Any]:
         """Return a loader of `ImageBatch` over this rank's part of the images, for `Trainer.predict`."""
-        images, trainer = self.load_images(), self.trainer
+        trainer = self.trainer
+        scorers = [item for item in getattr(trainer, "callbacks", []) if hasattr(item, "find_victim_size")]
+        images = self.load_images(scorers[0].find_victim_size() if scorers and not self.size else None)
         device = trainer.strategy.root_device if trainer else torch.device("cpu")
         indices = range(trainer.global_rank, len(images), trainer.world_size) if trainer else range(len(images))
         batches = batched(indices, self.batch_size or (16 if device.type == "cpu" else 64))

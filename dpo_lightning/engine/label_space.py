@@ -85,10 +85,15 @@ def _list_default_splits(zoo: Zoo) -> list[str]:
     return [split for split, group in DEFAULT_GROUPS.items() if zoo.specs[split] == parse_models(group)]
 
 
-def find_reference_victim(zoo: Zoo) -> ModelSpec | None:
-    """Return the victim whose classes are the run's: the first that the user chose, starting from the test split."""
+def list_chosen_victims(zoo: Zoo) -> list[ModelSpec]:
+    """Return the victims that the user chose, starting from the test split."""
     splits = [split for split in ("test", "extra", "validation") if split not in _list_default_splits(zoo)]
-    return next((spec for split in splits for spec in zoo.specs[split]), None)
+    return [spec for split in splits for spec in zoo.specs[split]]
+
+
+def find_reference_victim(zoo: Zoo) -> ModelSpec | None:
+    """Return the victim whose classes are the run's: the first that the user chose."""
+    return next(iter(list_chosen_victims(zoo)), None)
 
 
 def select_victims(zoo: Zoo, class_count: int) -> list[ZooMember]:

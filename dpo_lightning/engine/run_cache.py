@@ -9,9 +9,11 @@ from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.data.dataset import ImageSet
 from dpo_lightning.engine.batches import get_probe_images
 from dpo_lightning.engine.datamodule import ImageData
+from dpo_lightning.engine.label_space import list_chosen_victims
 from dpo_lightning.engine.model_cache import ModelCache
 from dpo_lightning.engine.module import TransferAttack
 from dpo_lightning.engine.surrogate import Surrogate
+from dpo_lightning.models.zoo import Zoo
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,15 @@ class RunCache:
     def __init__(self, device: torch.device) -> None:
         self.models = ModelCache(device)
         self._device = device
-        self._images: dict[ImageData, ImageSet] = {}
+        self._images: dict[tuple[ImageData, str], ImageSet] = {}
         self._surrogates: list[CachedSurrogate] = []
 
-    def load_data(self, data: ImageData) -> ImageSet:
-        """Return the images of `data`, which is recognized by identity."""
-        if data not in self._images:
-            self._images[data] = data.load_images()
-        return self._images[data]
+    def load_data(self, data: ImageData, zoo: Zoo) -> ImageSet:
+        """Return the images of `data`, which is recognized by identity, at the size that suits `zoo` if it has none."""
+        size = data.size or self.models.networks.find_common_size(list_chosen_victims(zoo))
+        if (key := (data, str(size))) not in self._images:
+            self._images[key] = data.load_images(victim_size=size)
+        return self._images[key]
 
     def load_surrogate(self, model: TransferAttack, images: ImageSet) -> CachedSurrogate:
         """Return the surrogate of `model`, without checking that the attack's components fit it."""

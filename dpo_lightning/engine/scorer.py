@@ -6,9 +6,10 @@ import lightning.pytorch as pl
 import torch
 
 from dpo_lightning.core.goal import Goal
-from dpo_lightning.data.dataset import ImageSet
-from dpo_lightning.engine.batches import ImageBatch, Prediction, convert_batch, get_buffer_capacity, join_batches
-from dpo_lightning.engine.label_space import plan_zoo
+from dpo_lightning.data.dataset import ImageSet, get_buffer_capacity
+from dpo_lightning.data.size import Size
+from dpo_lightning.engine.batches import ImageBatch, Prediction, convert_batch, join_batches
+from dpo_lightning.engine.label_space import list_chosen_victims, plan_zoo
 from dpo_lightning.engine.model_cache import ModelCache
 from dpo_lightning.engine.progress import create_progress
 from dpo_lightning.engine.rates import ZooDescription, ZooRates
@@ -61,6 +62,14 @@ class ZooScorer(pl.Callback):
             )
         return get_rate(self.summary, name, kind)
 
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Forget the models of an earlier loop, whose weights may have changed."""
+        self._cache = ModelCache(trainer.strategy.root_device)
+
+    def find_victim_size(self) -> Size | None:
+        """Return the common input size of the victims that the user chose. `ImageData` takes it as its default."""
+        return self._cache.networks.find_common_size(list_chosen_victims(self.zoo))
+
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Discard the results of an earlier loop."""
         self.summary, self._buffer, self._description = {}, [], None
@@ -99,11 +108,7 @@ class ZooScorer(pl.Callback):
         return sum(len(batch.ids) for batch, _ in self._buffer) >= capacity
 
     def _load_zoo(self, trainer: pl.Trainer, module: Any, batch: ImageBatch) -> None:
-        session, cache, data = (
-            module.start_session(batch),
-            ModelCache(module.device),
-            getattr(trainer, "datamodule", None),
-        )
+        session, cache, data = module.start_session(batch), self._cache, getattr(trainer, "datamodule", None)
         plan = self._plan = plan_zoo(module, session.surrogate, self.zoo, cache, session.probe_images, data)
         store, progress = ResultStore(Journal(None, {})), create_progress(trainer)
         models = plan.load_models(store, cache, session.probe_images)

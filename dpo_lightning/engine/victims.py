@@ -14,8 +14,8 @@ from dpo_lightning.core.chunking import Chunker
 from dpo_lightning.core.forward import Model
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import hash_image, to_unit_range
-from dpo_lightning.data.dataset import ImageSet, map_in_threads
-from dpo_lightning.engine.batches import get_buffer_capacity, prefetch
+from dpo_lightning.data.dataset import ImageSet, get_buffer_capacity, map_in_threads
+from dpo_lightning.engine.batches import prefetch
 from dpo_lightning.engine.model_cache import CachedModel
 from dpo_lightning.engine.progress import Progress
 from dpo_lightning.exceptions import VictimError, format_error

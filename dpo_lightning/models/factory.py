@@ -99,20 +99,21 @@ class NetworkCache:
 
     def __init__(self) -> None:
         self._networks: list[tuple[ModelSpec, NetworkWithMetadata]] = []
+        self._sizes: list[tuple[ModelSpec, Size | None]] = []
 
     def pop_network(self, spec: ModelSpec) -> NetworkWithMetadata:
         """Remove and return the network of `spec`, or build it if the cache has none."""
         specs, spec = [cached_spec for cached_spec, _ in self._networks], replace(spec, defence=None)
         return self._networks.pop(specs.index(spec))[1] if spec in specs else build_network(spec)
 
+    def _find_size(self, spec: ModelSpec) -> Size | None:
+        if all(spec != known_spec for known_spec, _ in self._sizes):
+            network, metadata = build_network(spec)
+            self._networks.append((spec, (network, metadata)))
+            self._sizes.append((spec, metadata.get("size") and parse_size(spec.label, metadata["size"])))
+        return next(size for known_spec, size in self._sizes if known_spec == spec)
+
     def find_common_size(self, specs: Iterable[ModelSpec]) -> Size | None:
         """Return the input size on which `specs` agree, or None. A callable without a `size` agrees with any."""
-        sizes = []
-        for spec in specs:
-            if not (size := spec.size):
-                network, metadata = self.pop_network(spec)
-                self._networks.append((replace(spec, defence=None), (network, metadata)))
-                size = metadata.get("size")
-            if size:
-                sizes.append(parse_size(f"The size of {spec.label}", size))
+        sizes = list(filter(None, (spec.size or self._find_size(replace(spec, defence=None)) for spec in specs)))
         return sizes[0] if sizes and sizes.count(sizes[0]) == len(sizes) else None

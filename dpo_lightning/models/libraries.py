@@ -95,7 +95,7 @@ def get_timm_metadata(network: Any) -> dict[str, Any]:
     # For other weights, timm's larger test size is an optional gain over the size at which they were published.
     use_test_size = is_published and (size[-1] < 224 or name.startswith(TEST_SIZE_FAMILIES))
     use_test_size &= not config.get("fixed_input_size") and config.get("source") != "local-dir"
-    settings = resolve_data_config(model=network, use_test_size=use_test_size)  # type: ignore[no-untyped-call]
+    settings = resolve_data_config(model=network, use_test_size=use_test_size)
     if config.get("fixed_input_size") and (shape := getattr(getattr(network, "patch_embed", None), "img_size", None)):
         settings["input_size"] = (3, *get_shape(shape))  # `pretrained_cfg` does not reflect an `img_size` argument.
     return measure_preprocessing(create_transform(**settings), settings["mean"], settings["std"])

@@ -200,7 +200,7 @@ def test_fingerprint_depends_on_pixels_and_labels_but_not_order(tmp_path):
 
 
 def test_get_image_rejects_file_modified_after_validation(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpo_lightning.data.dataset.ImageSet.buffer_capacity", 0)
+    monkeypatch.setattr("dpo_lightning.data.dataset.get_buffer_capacity", lambda shape: 0)
     images = load_source(tiny.write_data(tmp_path, 4))
     assert torch.equal(images.get_images(range(4)), PIXELS)
     assert (images.labels, images.targets) == ([0, 1, 2, 3], [1, 2, 3, 0])

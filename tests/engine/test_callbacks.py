@@ -49,6 +49,14 @@ def test_callbacks_under_plain_trainer_match_predict(tmp_path, monkeypatch, atta
     assert float(row["zoo/test/success"]) == scorer.rate("test").rate
 
 
+def test_unset_size_is_that_of_the_victims_under_predict_and_a_plain_trainer(tmp_path):
+    model, zoo = dpo.TransferAttack(tiny.create_spec(0), None, steps=1), dpo.Zoo(None, tiny.create_spec(3))
+    run = dpo.predict(model, dpo.ImageData(limit=2), zoo, output=tmp_path / "run")
+    create_trainer(dpo.ZooScorer(zoo), dpo.ImageWriter(tmp_path / "out")).predict(model, dpo.ImageData(limit=2))
+    assert read_image_lists(tmp_path / "out") == read_results(run.path)[1]
+    assert {len(image[1]) for image in read_image_lists(tmp_path / "out").values()} == {tiny.SIZE}
+
+
 def test_scorer_on_a_loader_counts_each_image_once_and_forgets_the_previous_loop():
     pixels, labels = tiny.create_images(8)
     images = (pixels + 0.45) / 255

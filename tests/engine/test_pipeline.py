@@ -19,7 +19,7 @@ def test_predict_with_overlap_and_small_buffers_matches_synchronous_run(tmp_path
     dpo.predict(*create_run_inputs(tmp_path), output=tmp_path / "expected")
     for module in ("batches", "writer"):
         monkeypatch.setattr(f"dpo_lightning.engine.{module}.should_overlap_io", lambda device: True)
-    monkeypatch.setattr("dpo_lightning.engine.batches.BUFFER_BYTES", 5 * 3 * tiny.SIZE**2)
+    monkeypatch.setattr("dpo_lightning.data.dataset.BUFFER_BYTES", 5 * 3 * tiny.SIZE**2)
     monkeypatch.setattr("dpo_lightning.engine.model_cache.fits_on_device", lambda model, device: False)
     model, data, zoo = create_run_inputs(tmp_path)
     data.batch_size = 2
