@@ -236,7 +236,7 @@ def benchmark(
         zoo: The models to score on. Unset means those of the configs.
         output: The directory of the runs and tables. Unset means one under runs/, named after the data and the zoo.
         overwrite: Whether to replace the runs whose data, models or code have changed, instead of refusing them.
-        trainer: The devices. Unset means those of `config`, or all available devices.
+        trainer: The devices. Unset means those of `config`, or one device.
 
     Returns:
         The results. Repeating the call, also with a larger grid, runs only what is missing.

@@ -18,7 +18,7 @@ from dpo_lightning.data.class_map import get_imagenet_names
 from dpo_lightning.data.image_io import read_image, to_pil_image
 from dpo_lightning.reporting.results import Results
 from dpo_lightning.reporting.tables import Table
-from dpo_lightning.runs.directory import read_saved_image
+from dpo_lightning.runs.reader import read_saved_image
 
 THUMBNAIL_SIZE = 224
 """Maximum side length of a preview, which bounds the size of the page."""

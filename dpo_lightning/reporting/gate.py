@@ -8,7 +8,7 @@ from dpo_lightning.metrics.intervals import compute_mean_rate
 from dpo_lightning.reporting.formatting import format_rate
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.reporting.sections import create_sections
-from dpo_lightning.runs.directory import RunDirectory
+from dpo_lightning.runs.reader import RunReader
 
 
 class GateError(Exception):
@@ -43,7 +43,7 @@ def _list_failures(run: Run, max_success_rate: float) -> list[str]:
     models = {model["model"]: model for model in summary["models"] if model["split"] == "test"}
     failures = [
         f"{label} has not scored every image. Repeat the command that added it."
-        for split, label in RunDirectory(run.path).read_store().get_members()
+        for split, label in RunReader(run.path).read_store().get_members()
         if split == "test" and label not in models
     ]
     if not models:
@@ -82,6 +82,11 @@ def check_success_rate(run: Run | str | Path, max_success_rate: float) -> None:
     Raises:
         GateError: If a rate exceeds the limit, or cannot be measured.
         InputError: If the limit is out of range, or the run is unfinished or a sweep.
+
+    Examples:
+        ```python
+        dpo.check_success_rate("runs/gate", 0.2)
+        ```
     """
     result = evaluate_gate(Run(run.path if isinstance(run, Run) else run), max_success_rate)
     if not result.passed:

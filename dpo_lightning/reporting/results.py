@@ -9,7 +9,7 @@ from dpo_lightning.models.fingerprint import has_same_behavior
 from dpo_lightning.reporting.formatting import Summary
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.reporting.sections import create_sections
-from dpo_lightning.runs.directory import RunDirectory
+from dpo_lightning.runs.reader import RunReader
 from dpo_lightning.runs.schema import AttackRecord
 from dpo_lightning.runs.summary import (
     Scores,
@@ -28,7 +28,7 @@ class PairingError(InputError):
 class ImageResult(NamedTuple):
     """An attacked image: the `directory` of its run, the digest of its clean pixels, and its `record`."""
 
-    directory: RunDirectory
+    directory: RunReader
     clean_digest: str
     record: AttackRecord
 
@@ -51,14 +51,14 @@ class Results:
 
 
 def _read_digests(runs: Sequence[Run]) -> dict[str, str]:
-    return {image.id: image.digest for run in runs for image in RunDirectory(run.path).read_manifest().images}
+    return {image.id: image.digest for run in runs for image in RunReader(run.path).read_manifest().images}
 
 
 def _can_pool(runs: Sequence[Run], other: Run) -> bool:
     """Return whether `other` applies the attack of `runs`, with the same code and surrogate, to further images."""
 
     def get_settings(run: Run) -> list[Any]:
-        identity, data = RunDirectory(run.path).read_manifest().identity, run.summary["data"]
+        identity, data = RunReader(run.path).read_manifest().identity, run.summary["data"]
         return [identity["model"], identity["data"]["size"], data["labels"], data["classes"], data["class_names"]]
 
     commands, attacks = ([run.summary.get(key) for run in (runs[0], other)] for key in ("command", "attack"))
@@ -93,7 +93,7 @@ def _pool_summaries(summaries: Sequence[Summary]) -> dict[str, Any]:
 def _load_results(runs: Sequence[Run], ids: Collection[str], tuning_models: Sequence[Summary]) -> Results:
     summary, images, tables = _pool_summaries([run.summary for run in runs]), dict[str, ImageResult](), []
     for run in runs:
-        directory = RunDirectory(run.path)
+        directory = RunReader(run.path)
         if digests := {key: digest for key, digest in _read_digests([run]).items() if key in ids}:
             records = directory.read_store().get_attacks(run.summary["key"], digests)
             images |= {

@@ -7,8 +7,8 @@ from dpo_lightning.exceptions import InputError
 from dpo_lightning.metrics.intervals import Rate
 from dpo_lightning.reporting.sections import create_sections
 from dpo_lightning.reporting.tables import format_html, format_text
-from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.ownership import list_figures
+from dpo_lightning.runs.reader import RunReader
 from dpo_lightning.runs.results_file import parse_row
 from dpo_lightning.runs.summary import get_rate
 
@@ -32,7 +32,7 @@ class Run:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.summary: dict[str, Any] = RunDirectory(self.path).read_summary()
+        self.summary: dict[str, Any] = RunReader(self.path).read_summary()
 
     def rate(self, name: str = "test", kind: str = "success") -> Rate:
         """Return a rate with its 95% interval.
@@ -65,7 +65,7 @@ class Run:
         Raises:
             InputError: If the file is edited or missing, and the journal cannot replace it.
         """
-        return RunDirectory(self.path).read_rows()
+        return RunReader(self.path).read_rows()
 
     def read_rows(self) -> list[dict[str, Any]]:
         """Read `results()` with numbers, booleans and None in place of text, as for `pandas.DataFrame(rows)`.

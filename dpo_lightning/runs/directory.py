@@ -17,7 +17,6 @@ from dpo_lightning.runs.config import hash_config
 from dpo_lightning.runs.journal import Journal, Records, read_records
 from dpo_lightning.runs.migration import migrate_manifest
 from dpo_lightning.runs.reader import DamagedFileError, RunReader
-from dpo_lightning.runs.reader import read_saved_image as read_saved_image
 from dpo_lightning.runs.resume import describe_conflict, get_exact_identity, match_victims
 from dpo_lightning.runs.schema import Manifest, ManifestImage
 from dpo_lightning.runs.store import ResultStore
