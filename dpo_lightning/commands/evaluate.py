@@ -85,7 +85,7 @@ def _evaluate_run(
     with open_run(distributed, inputs, directory.path, None, overwrite=False) as context:
         # Read again under the lock, since another process may have added results.
         summary = cast(Summary, distributed.run_on_rank_zero(directory.read_summary))
-        context.score_saved_images(summary["key"], directory.images, context.indices, context.plan.members)
+        context.score_saved_images(summary["key"], context.indices)
         context.register_members()
         if distributed.trainer.is_global_zero:
             log_settings(distributed.trainer, summary["command"], directory.path, summary["settings"])
@@ -135,13 +135,13 @@ def _evaluate_external_images(
     path = external.output or get_default_directory(["evaluate", source.name], manifest.identity)
     with open_run(distributed, inputs, path, manifest, external.overwrite) as context:
         context.start_run("evaluate", config)
-        writer = RunWriter(context, context.directory.images)
+        writer = RunWriter(context)
         for indices in batched(distributed.get_shard(context.indices), COPY_BATCH_SIZE):
             batch = replace(read_batch(images, indices), keys=[EXTERNAL_ATTACK_KEY] * len(indices))
             zeros = torch.zeros(len(indices), dtype=torch.long)
             writer.write_batch(batch, Prediction(batch.ids, adversarial.get_images(indices), zeros, zeros))
         distributed.synchronize_store(context.store)
-        context.score_saved_images(EXTERNAL_ATTACK_KEY, writer.directory, context.indices, plan.members)
+        context.score_saved_images(EXTERNAL_ATTACK_KEY, context.indices)
         summary = create_summary(context, "evaluate", config, data.classes.names)
         summary["gradients"], summary["surrogate"] = 0, surrogates
         return finish_run(context, lambda: write_results(context, summary, EXTERNAL_ATTACK_KEY))
@@ -191,6 +191,11 @@ def evaluate(
 
     Raises:
         InputError: If the run is unfinished, an image is missing or modified, or a model is invalid.
+
+    Examples:
+        ```python
+        run = dpo.evaluate("runs/bsr", dpo.Zoo(None, None, defence="jpeg:75"))
+        ```
     """
     path = Path(run.path if isinstance(run, Run | Benchmark) else run).expanduser()
     zoo, data = zoo or Zoo(None, None), data or ImageData()

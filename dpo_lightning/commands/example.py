@@ -9,13 +9,12 @@ from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.engine.batches import get_probe_images
 from dpo_lightning.engine.runner import AttackRunner
+from dpo_lightning.engine.surrogate import PlannedWork
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.models.features import compute_feature_maps
 from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.validation import load_model
 from dpo_lightning.reporting.plots import plot_example
-from dpo_lightning.runs.config import get_attack_key
-from dpo_lightning.runs.reader import read_saved_image
 from dpo_lightning.tuning.space import Axis
 
 MAX_COLUMNS = 7
@@ -81,27 +80,24 @@ class ExampleFigure:
         compute_feature_maps(self._classifier, get_probe_images(images), layer)
 
     def write_figure(self, transform_name: str, axis: Axis, attacks: Sequence[Attack]) -> None:
-        """Write the figure of `axis`, given an attack for each of its values. Collective."""
+        """Write the figure of `axis`, given an attack for each of its values. It attacks the image again."""
         runner, context, image_id = self._runner, self._runner.context, self.image_id
-        image_index = context.images.indices[image_id]
         columns = np.unique(np.linspace(0, len(attacks) - 1, MAX_COLUMNS).round().astype(int))
-        shown_attacks, sources, linf_norms = [attacks[column] for column in columns], [], []
-        with runner.plan_phase("Example", shown_attacks, 0) as phase:
-            for attack in shown_attacks:
-                directory = runner.get_candidate_directory(attack)
-                runner.run_attack(phase, attack, [image_index], directory)
-                (record,) = context.store.get_attacks(get_attack_key(attack), [image_id])
-                sources.append((directory, image_id, record.digest))
-                linf_norms.append(record.linf)
-
-        def plot_figure() -> None:
-            pixels = torch.stack([read_saved_image(*source) for source in sources])
-            layer, maps, logits = compute_feature_maps(self._classifier, to_unit_range(pixels), self._layer)
-            probabilities = logits.softmax(1)[:, context.goal.labels[image_index]].tolist()
-            title = f"{transform_name} at T={attacks[0].steps} on {image_id}. Victim: {self._victim}, layer {layer}"
-            titles = [f"{axis.name}={axis.values[column]}" for column in columns]
-            stem = context.directory.figures / f"example-{transform_name}-{axis.name}"
-            with context.directory.preserve_edits():
-                plot_example(stem, title, titles, pixels.numpy(), maps.numpy(), probabilities, max(linf_norms))
-
-        context.distributed.run_on_rank_zero(plot_figure)
+        rows, clean = torch.tensor([context.images.indices[image_id]]), context.images.get_image(image_id)[None]
+        work, inputs = PlannedWork(attacks, precision=runner.precision), clean.to(context.distributed.device)
+        outputs = [
+            runner.surrogate.prepare(work, attack).run_attack(
+                attack, inputs, context.surrogate_goal[rows], [image_id], runner.pool
+            )
+            for attack in (attacks[column] for column in columns)
+        ]
+        pixels = torch.cat([output.images for output in outputs]).cpu()
+        layer, maps, logits = compute_feature_maps(self._classifier, to_unit_range(pixels), self._layer)
+        probabilities = logits.softmax(1)[:, int(context.goal.labels[rows])].tolist()
+        title = f"{transform_name} at T={attacks[0].steps} on {image_id}. Victim: {self._victim}, layer {layer}"
+        titles = [f"{axis.name}={axis.values[column]}" for column in columns]
+        stem, linf = (
+            context.directory.figures / f"example-{transform_name}-{axis.name}",
+            (pixels.int() - clean).abs().max(),
+        )
+        plot_example(stem, title, titles, pixels.numpy(), maps.numpy(), probabilities, int(linf))

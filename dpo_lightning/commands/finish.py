@@ -9,7 +9,7 @@ from dpo_lightning.reporting.run import Run
 
 
 def finish_run(context: RunContext, write_files: Callable[[], None], refresh: bool = True) -> Run:
-    """On rank 0, call `write_files`, delete the candidates and log the run. Collective.
+    """On rank 0, call `write_files` and log the run. Collective.
 
     With `refresh`, the reports that show the run are updated too. A benchmark does that once, for all its runs.
     """
@@ -17,7 +17,6 @@ def finish_run(context: RunContext, write_files: Callable[[], None], refresh: bo
     def write_and_open_run() -> Run:
         with context.directory.preserve_edits():
             write_files()
-        context.directory.delete_candidates()
         run = Run(context.directory.path)
         if refresh:
             refresh_reports(run.path)

@@ -46,9 +46,8 @@ def _compare_scores(tuned: Sequence[Scores], baseline: Sequence[Scores]) -> dict
 
 def run_holdout_comparison(runner: AttackRunner, tuned: Attack, baseline: Attack) -> dict[str, ZooComparison]:
     """Score both attacks on every image and member. The tuned attack's images become the run's."""
-    context, image_directory = runner.context, runner.context.directory.images
-    jobs = {get_attack_key(baseline): (baseline, None), get_attack_key(tuned): (tuned, image_directory)}.values()
+    jobs = {get_attack_key(baseline): (baseline, False), get_attack_key(tuned): (tuned, True)}.values()
     gradient_count = sum(runner.count_pending_gradients(*job) for job in jobs)
     with runner.plan_phase("Comparing with the baseline", [baseline, tuned], gradient_count) as phase:
-        tables = [runner.run_attack(phase, attack, context.indices, directory) for attack, directory in jobs]
+        tables = [runner.run_attack(phase, *job) for job in jobs]
     return _compare_scores(tables[-1], tables[0])

@@ -226,6 +226,11 @@ def optimize(
 
     Raises:
         InputError: If the settings, data or models are invalid, or `output` holds another run.
+
+    Examples:
+        ```python
+        print(dpo.optimize(dpo.TransferAttack("resnet50.a1_in1k"), dpo.ImageData("nips17", limit=200)).best)
+        ```
     """
     model, data, zoo = model or TransferAttack(), data or ImageData(), zoo or Zoo()
     if isinstance(holdout, bool) or not isinstance(holdout, int | float) or not 0 <= holdout < 1:

@@ -32,9 +32,9 @@ def run_predict(
         distributed, "predict", model, data, zoo, output, config=config, cache=cache, overwrite=overwrite
     ) as runner:
         context = runner.context
-        indices, directory = context.indices, context.directory.images
+        indices = context.indices
         runner.start_run([attack])
-        pending_count = len(runner.get_pending_indices(attack, indices, directory))
+        pending_count = len(runner.get_pending_indices(attack, saves_images=True))
         message = f"Attacking {format_count(len(indices), 'image')} with {attack.describe()}."
         if pending_count < len(indices):
             message += f" {len(indices) - pending_count} are done already."
@@ -42,7 +42,7 @@ def run_predict(
         with runner.plan_phase("Attacking", [attack], pending_count * model.count_gradients(attack)) as phase:
             if pending_count:
                 runner.surrogate.discard_unsuitable_paths(phase.work)
-            runner.run_attack(phase, attack, indices, directory)
+            runner.run_attack(phase, attack, saves_images=True)
         summary = runner.create_summary(attack, runner.count_spent_gradients(attack, indices))
         return finish_run(
             context, lambda: write_results(context, summary, get_attack_key(attack)), refresh=cache is None
@@ -73,6 +73,12 @@ def predict(
 
     Raises:
         InputError: If the settings, data or models are invalid, or `output` holds another run.
+
+    Examples:
+        ```python
+        run = dpo.predict(dpo.TransferAttack("resnet50.a1_in1k"), dpo.ImageData("photos"))
+        print(run.rate("test"))
+        ```
     """
     with launch_ranks(trainer) as distributed:
         model, data, zoo = model or TransferAttack(), data or ImageData(), zoo or Zoo()

@@ -20,7 +20,7 @@ from dpo_lightning.engine.attack_run import get_search_config, open_attack_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import launch_ranks
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.runner import AttackJob, AttackRunner
+from dpo_lightning.engine.runner import AttackRunner
 from dpo_lightning.engine.surrogate import PlannedWork
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import InputError, format_count, validate_integer
@@ -274,6 +274,11 @@ def sweep(
 
     Raises:
         InputError: If the settings, data or models are invalid, or `output` holds another run.
+
+    Examples:
+        ```python
+        run = dpo.sweep(data=dpo.ImageData("photos"), space={"epsilon": ["4/255", "8/255", "16/255"]})
+        ```
     """
     model, data, zoo = model or TransferAttack(), data or ImageData(), Zoo(None, None) if only_kl else zoo or Zoo()
     base = model.get_momentum_attack()
@@ -320,21 +325,24 @@ def sweep(
             raise InputError("A sweep needs a zoo with a model that is not the surrogate.")
         figure = create_example_figure(runner, example, victim, layer) if has_example else None
         runner.start_run(attack for parameter in parameters for attack in parameter.create_attacks(1, 0))
-        gradient_count = sum(map(runner.count_pending_gradients, attacks))
+        gradient_count = sum(runner.count_pending_gradients(attack, saves_images=False) for attack in attacks)
         size = f"{format_count(len(attacks), 'attack')} on {format_count(len(context.images), 'image')}"
         distributed.progress.write_message(f"Sweeping {size}: {gradient_count:,} gradients pending.")
         with runner.plan_phase("Sweeping", attacks, gradient_count) as phase:
             for attack in attacks:
-                job = AttackJob(attack, get_attack_key(attack), context.indices)
-                runner.score_candidates(phase, [job], context.plan.members, figure.image_id if figure else None)
+                runner.run_attack(phase, attack, saves_images=False)
         if varies_epsilon:
             return finish_run(context, lambda: _write_epsilon_files(runner, parameters, steps, seeds))
-        if figure:
-            for parameter in parameters:
-                figure.write_figure(
-                    parameter.transform_name, parameter.axis, parameter.create_attacks(steps[-1], seeds[0])
-                )
         divergences: Sequence[list[float] | None] = [None] * len(parameters)
         if kl_images:
             divergences = _measure_divergences(runner, parameters, seeds[0], kl_images)
-        return finish_run(context, lambda: _write_magnitude_files(runner, parameters, attack_steps, seeds, divergences))
+
+        def write_files() -> None:
+            if figure:
+                for parameter in parameters:
+                    figure.write_figure(
+                        parameter.transform_name, parameter.axis, parameter.create_attacks(steps[-1], seeds[0])
+                    )
+            _write_magnitude_files(runner, parameters, attack_steps, seeds, divergences)
+
+        return finish_run(context, write_files)

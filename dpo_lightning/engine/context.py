@@ -133,23 +133,22 @@ class RunContext:
 
         map_in_threads(write_if_missing, [self.images.ids[index] for index in indices])
 
-    def read_saved_images(self, attack_key: str, directory: Path, indices: Sequence[int]) -> Tensor:
-        """Read the adversarial images at `indices` from `directory`, and verify their digests."""
+    def read_saved_images(self, attack_key: str, indices: Sequence[int]) -> Tensor:
+        """Read the adversarial images at `indices` from their files, and verify their digests."""
 
         def read_image(image_id: str) -> Tensor:
-            return read_saved_image(directory, image_id, self.store.get_attacks(attack_key, [image_id])[0].digest)
+            (record,) = self.store.get_attacks(attack_key, [image_id])
+            return read_saved_image(self.directory.images, image_id, record.digest)
 
         return torch.stack(map_in_threads(read_image, [self.images.ids[index] for index in indices]))
 
-    def score_saved_images(
-        self, attack_key: str, directory: Path, indices: Sequence[int], members: Sequence[ZooMember]
-    ) -> None:
-        """Score the adversarial images at `indices` from their files in `directory`. Collective."""
+    def score_saved_images(self, attack_key: str, indices: Sequence[int]) -> None:
+        """Score the adversarial images at `indices` from their files. Collective."""
         shard = self.distributed.get_shard(indices)
         records = self.store.get_attacks(attack_key, [self.images.ids[index] for index in shard])
         digests = {index: record.digest for index, record in zip(shard, records, strict=True)}
-        read_images = partial(self.read_saved_images, attack_key, directory)
-        self.victims.score_images([spec for _, spec in members], self.images, self.goal, digests, read_images)
+        read_images = partial(self.read_saved_images, attack_key)
+        self.victims.score_images([spec for _, spec in self.plan.members], self.images, self.goal, digests, read_images)
         self.distributed.synchronize_store(self.store)
 
 

@@ -2,9 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any, Literal
 
 import lightning.pytorch as pl
@@ -58,13 +59,25 @@ class Session:
         return torch.tensor([self.predictions[image_id] for image_id in batch.ids])
 
 
-def _apply_options(attack: object, options: dict[str, Any]) -> BaseAttack:
-    """Return `attack` with those `options` of `TransferAttack` that differ from their defaults."""
+def _record_keywords[**Parameters](init: Callable[Parameters, None]) -> Callable[Parameters, None]:
+    """Store the names of a constructor's keyword arguments as `_keywords`, to tell an explicit default from none."""
+
+    @wraps(init)
+    def record_and_init(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+        vars(args[0])["_keywords"] = set(kwargs)
+        init(*args, **kwargs)
+
+    return record_and_init
+
+
+def _apply_options(attack: object, options: dict[str, Any], keywords: Collection[str]) -> BaseAttack:
+    """Return `attack` with those `options` of `TransferAttack` that are in `keywords` or differ from their defaults."""
     if not isinstance(attack, BaseAttack):
         raise InputError(f"attack must be an instance of a BaseAttack subclass, not {attack!r}.")
-    defaults = {name: item.default for name, item in inspect.signature(TransferAttack).parameters.items()}
+    parameters = inspect.signature(TransferAttack).parameters
     options["norm"] = Attack(norm=options["norm"], epsilon=0).norm  # It resolves a name such as "l2".
-    attack = attack.with_options(**{name: value for name, value in options.items() if value != defaults[name]})
+    names = [name for name in options if name in keywords or options[name] != parameters[name].default]
+    attack = attack.with_options(**{name: options[name] for name in names})
     attack.describe()  # It validates epsilon and the constructor's arguments.
     return attack
 
@@ -82,6 +95,9 @@ class TransferAttack(pl.LightningModule):
         ```
     """
 
+    _keywords: Collection[str]
+
+    @_record_keywords
     def __init__(
         self,
         surrogate: Any = "resnet50.a1_in1k",
@@ -130,8 +146,8 @@ class TransferAttack(pl.LightningModule):
             class_map: The surrogate's classes for each class of the victims, as in [281..285,207], or separate.
             ensemble: alternate runs one surrogate in each step.
             random_start: Start from uniform noise within the budget, as PGD does.
-            attack: Another algorithm in place of the momentum loop: a BaseAttack. Options that differ from their
-                defaults, such as epsilon, replace its own.
+            attack: Another algorithm in place of the momentum loop: a BaseAttack. The options that are set, such as
+                epsilon, replace its own.
 
         Raises:
             InputError: If an argument is invalid.
@@ -143,7 +159,9 @@ class TransferAttack(pl.LightningModule):
             "update_rule": update_rule, "refinements": refinements or (), "norm": norm, "ensemble": ensemble,
             "random_start": random_start,
         }  # fmt: skip
-        self.attack: BaseAttack = Attack(**options) if attack is None else _apply_options(attack, options)
+        self.attack: BaseAttack = (
+            Attack(**options) if attack is None else _apply_options(attack, options, self._keywords)
+        )
         self.specs = parse_models(surrogate)
         self.is_separate = isinstance(class_map, str) and class_map == "separate"
         if class_map is not None and not self.is_separate:

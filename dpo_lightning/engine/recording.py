@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -13,14 +12,12 @@ from torch import Tensor
 
 from dpo_lightning.core.pixels import hash_image
 from dpo_lightning.data.dataset import map_in_threads
-from dpo_lightning.data.image_io import write_png
 from dpo_lightning.engine.batches import ImageBatch, Prediction
 from dpo_lightning.engine.context import RunContext
 from dpo_lightning.engine.scorer import ZooScorer
 from dpo_lightning.engine.victims import ImageBlock
 from dpo_lightning.engine.writer import ImageWriter
 from dpo_lightning.models.zoo import ZooMember
-from dpo_lightning.runs.reader import get_image_path
 from dpo_lightning.runs.schema import AttackRecord
 
 MAX_UNSCORED_SECONDS = 30
@@ -46,17 +43,16 @@ def _store_records(context: RunContext, batch: ImageBatch, prediction: Predictio
 
 
 class RunWriter(ImageWriter):
-    """Writes each batch's files, with the clean images if `directory` is the run's, and then its journal line."""
+    """Writes each batch's files, with its clean images, and then its journal line."""
 
-    def __init__(self, context: RunContext, directory: Path) -> None:
-        super().__init__(directory, overwrite=True)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context.directory.images, overwrite=True)
         self._context = context
 
     def write_batch(self, batch: ImageBatch, prediction: Prediction) -> None:
         """Write and record one batch."""
         super().write_batch(batch, prediction)
-        if self.directory == self._context.directory.images:
-            self._context.write_clean_images([self._context.images.indices[image_id] for image_id in batch.ids])
+        self._context.write_clean_images([self._context.images.indices[image_id] for image_id in batch.ids])
         _store_records(self._context, batch, prediction)
 
 
@@ -79,20 +75,17 @@ class RunScorer(ZooScorer):
 
 
 class CandidateScorer(RunScorer):
-    """Also stores the records of images that no writer saves. It writes only `retained_id`, as a candidate's file."""
+    """Also stores the records of images that no writer saves."""
 
-    def __init__(self, context: RunContext, members: Sequence[ZooMember], retained_id: str | None) -> None:
+    def __init__(self, context: RunContext, members: Sequence[ZooMember]) -> None:
         super().__init__(context, members)
-        self._retained_id, self._start_time = retained_id, time.monotonic()
+        self._start_time = time.monotonic()
         self._timeout = 0 if context.distributed.device.type == "cpu" else MAX_UNSCORED_SECONDS
 
     def _is_buffer_due(self) -> bool:
         return super()._is_buffer_due() or time.monotonic() - self._start_time >= self._timeout
 
     def _score_block(self, module: Any, batch: ImageBatch, prediction: Prediction) -> None:
-        for key, image_id, pixels in zip(batch.keys, batch.ids, prediction.images, strict=True):
-            if image_id == self._retained_id:
-                write_png(get_image_path(self._context.directory.candidates / key, image_id), pixels)
         super()._score_block(module, batch, prediction)
         _store_records(self._context, batch, prediction)
         self._start_time = time.monotonic()

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import batched
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -70,8 +69,7 @@ class AttackJob(NamedTuple):
 class AttackRunner:
     """Attacks and scores the images of a run, skipping finished work. `open_attack_run` creates it.
 
-    Where a method takes `directory`, that directory must hold the adversarial images afterwards. With None they stay
-    in memory until they are scored, and are never written.
+    With `saves_images`, an attack's images become the run's files. Otherwise they stay in memory until they are scored.
     """
 
     context: RunContext
@@ -97,31 +95,28 @@ class AttackRunner:
             attack.prepare(self.pool, self.pool.device)
         self.context.start_run(self.command, self.config)
 
-    def get_candidate_directory(self, attack: BaseAttack) -> Path:
-        """Return the temporary directory of the attack's images."""
-        return self.context.directory.candidates / get_attack_key(attack)
-
     def _list_unscored(self, key: str, indices: Sequence[int], members: Sequence[ZooMember]) -> list[int]:
         store, ids, labels = self.context.store, self.context.images.ids, [spec.label for _, spec in members]
         return [index for index in indices if not store.has_scores(key, ids[index], labels)]
 
-    def get_pending_indices(self, attack: BaseAttack, indices: Sequence[int], directory: Path | None) -> list[int]:
-        """Return the `indices` that `run_attack` would attack. Collective."""
+    def get_pending_indices(self, attack: BaseAttack, saves_images: bool) -> list[int]:
+        """Return the indices that `run_attack` would attack. Collective."""
         context, key = self.context, get_attack_key(attack)
-        if directory is None:
-            return self._list_unscored(key, indices, context.plan.members)
+        if not saves_images:
+            return self._list_unscored(key, context.indices, context.plan.members)
 
-        def is_pending(index: int) -> bool:
-            image_id = context.images.ids[index]
-            return not context.store.has_attack(key, image_id) or not get_image_path(directory, image_id).exists()
+        def is_saved(image_id: str) -> bool:
+            return (
+                context.store.has_attack(key, image_id) and get_image_path(context.directory.images, image_id).exists()
+            )
 
-        return context.distributed.run_on_rank_zero(lambda: list(filter(is_pending, indices)))
-
-    def count_pending_gradients(self, attack: BaseAttack, directory: Path | None = None) -> int:
-        """Return the maximum number of gradients that remain for all images and members. Collective."""
-        return len(self.get_pending_indices(attack, self.context.indices, directory)) * self.model.count_gradients(
-            attack
+        return context.distributed.run_on_rank_zero(
+            lambda: [index for index, image_id in enumerate(context.images.ids) if not is_saved(image_id)]
         )
+
+    def count_pending_gradients(self, attack: BaseAttack, saves_images: bool) -> int:
+        """Return the maximum number of gradients that remain for all images and members. Collective."""
+        return len(self.get_pending_indices(attack, saves_images)) * self.model.count_gradients(attack)
 
     def count_spent_gradients(self, attack: BaseAttack, indices: Sequence[int], *, key_prefix: str = "") -> int:
         """Return the number of gradients recorded for `indices`, under the attack's key with `key_prefix`."""
@@ -138,38 +133,32 @@ class AttackRunner:
             yield Phase(PlannedWork(attacks, rank_count, self.data.batch_size, self.precision), bar)
             bar.total = bar.n or bar.total
 
-    def run_attack(
-        self, phase: Phase, attack: BaseAttack, indices: Sequence[int], directory: Path | None
-    ) -> list[Scores]:
-        """Attack and score the `indices` that the store lacks, and return each member's scores. Collective.
+    def run_attack(self, phase: Phase, attack: BaseAttack, saves_images: bool) -> list[Scores]:
+        """Attack and score the images that the store lacks, and return each member's scores. Collective.
 
         Raises:
             InputError: If a saved image was modified, or a victim fails.
         """
-        context, members, job = (
-            self.context,
-            self.context.plan.members,
-            AttackJob(attack, get_attack_key(attack), indices),
-        )
-        if directory is None:
+        context, members = self.context, self.context.plan.members
+        job = AttackJob(attack, get_attack_key(attack), context.indices)
+        if not saves_images:
             return self.score_candidates(phase, [job], members)[0]
-        pending = self.get_pending_indices(attack, indices, directory)
-        saved = sorted(set(indices) - set(pending))
-        unscored = self._list_unscored(job.key, saved, members)
-        for block in batched(context.distributed.get_shard(sorted(set(saved) - set(unscored))), VERIFY_BATCH_SIZE):
-            context.read_saved_images(job.key, directory, block)
-        context.score_saved_images(job.key, directory, unscored, members)
+        pending = self.get_pending_indices(attack, saves_images)
+        saved = sorted(set(job.indices) - set(pending))
+        context.score_saved_images(job.key, saved)
+        for indices in batched(context.distributed.get_shard(saved), VERIFY_BATCH_SIZE):
+            context.read_saved_images(job.key, indices)
+            context.write_clean_images(indices)
         if pending:
-            callbacks = RunWriter(context, directory), RunScorer(context, members)
-            self._attack_shard(phase, [job._replace(indices=pending)], callbacks)
-        if directory == context.directory.images:
-            context.write_clean_images(context.distributed.get_shard(saved))
+            self._attack_shard(
+                phase, [job._replace(indices=pending)], [RunWriter(context), RunScorer(context, members)]
+            )
         return self._collect_scores(job, members)
 
     def score_candidates(
-        self, phase: Phase, jobs: Sequence[AttackJob], members: Sequence[ZooMember], retained_id: str | None = None
+        self, phase: Phase, jobs: Sequence[AttackJob], members: Sequence[ZooMember]
     ) -> list[list[Scores]]:
-        """Return each member's scores for each job, and write no image but `retained_id`. Collective.
+        """Return each member's scores for each job, and write no image. Collective.
 
         The jobs' attacks differ only in tunable parameters. They share batches where their components allow it.
         """
@@ -178,7 +167,7 @@ class AttackRunner:
             if pending := self._list_unscored(job.key, job.indices, members):
                 jobs_by_structure[job.attack.structure_key].append(job._replace(indices=pending))
         for group in jobs_by_structure.values():
-            self._attack_shard(phase, group, [CandidateScorer(self.context, members, retained_id)], merge=len(jobs) > 1)
+            self._attack_shard(phase, group, [CandidateScorer(self.context, members)], merge=len(jobs) > 1)
         return [self._collect_scores(job, members) for job in jobs]
 
     def _collect_scores(self, job: AttackJob, members: Sequence[ZooMember]) -> list[Scores]:

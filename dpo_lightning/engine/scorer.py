@@ -34,7 +34,7 @@ class ZooScorer(pl.Callback):
     Attributes:
         summary: After `Trainer.predict`, the `models` and `zoos` of a run's `summary.json`.
 
-    Example:
+    Examples:
         ```python
         scorer = dpo.ZooScorer(dpo.Zoo(test="compact_test"))
         trainer = lightning.Trainer(devices=2, strategy="ddp", callbacks=[scorer])

@@ -21,7 +21,7 @@ class ImageWriter(pl.Callback):
         directory: Where the images go. It is created if necessary.
         overwrite: Whether to replace a file that has other pixels. Otherwise such a file is an error.
 
-    Example:
+    Examples:
         ```python
         trainer = lightning.Trainer(callbacks=[dpo.ImageWriter("out")])
         trainer.predict(dpo.TransferAttack("resnet50.a1_in1k"), dpo.ImageData("sample"))

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import Logger
 
 import dpo_lightning
-from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.transforms import Transform
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.module import TransferAttack
@@ -221,8 +219,6 @@ class CommandParser:
         arguments = {name: values.get(name, parameter.default) for name, parameter in self.parameters.items()}
         del arguments["overwrite"]
         arguments |= {name: _create_section(name, values) for name in self.command.sections if name not in objects}
-        if values.get("model.attack") is not None and "model" not in objects:
-            _apply_attack_options(arguments["model"], parsed)
         if values.get("preset") is not None and "model" not in objects:
             apply_preset(arguments["model"], values["preset"], options.preset_overrides)
         return arguments | objects, parsed
@@ -231,13 +227,6 @@ class CommandParser:
 def _create_section(section: str, values: Mapping[str, Any]) -> Any:
     names = {key: f"{section}.{key}" for key in get_parameter_types(SECTIONS[section])}
     return SECTIONS[section](**{key: values[name] for key, name in names.items() if name in values})
-
-
-def _apply_attack_options(model: TransferAttack, values: Mapping[str, Any]) -> None:
-    """Give a user's attack the options that were set. `TransferAttack` cannot tell one that equals its default."""
-    options = {field.name: values.get(f"model.{field.name}") for field in fields(Attack)}
-    options = {name: value for name, value in options.items() if value is not None and hasattr(model.attack, name)}
-    model.attack = model.attack.with_options(**options)
 
 
 def _read_flag(name: str, text: str, annotation: Any) -> Any:

@@ -80,6 +80,12 @@ def test_benchmark_compares_it_with_the_loop(tmp_path, levels):
     assert read_results(result.runs[-1].path) == read_results(expected.path)
 
 
+def test_option_replaces_that_of_the_attack_only_if_it_is_set():
+    attack = dpo.Attack(epsilon="8/255", steps=3)
+    assert dpo.TransferAttack(attack=attack).attack == attack
+    assert dpo.TransferAttack(attack=attack, epsilon="16/255").attack == dpo.Attack(steps=3)
+
+
 def test_options_and_searches_of_the_loop_are_refused():
     with pytest.raises(dpo.InputError, match="FGSM has no option steps"):
         dpo.TransferAttack(attack=FGSM(), steps=3)
