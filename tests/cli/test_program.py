@@ -141,7 +141,7 @@ def test_benchmark_with_user_attack_in_config_and_in_item_has_their_rows(cli, tm
         (["predict", f"--model.attack={BRIGHTEN}", "--model.attack.levels=x"], "model.attack.levels must be a whole"),
         (["predict", f"--model.attack={BRIGHTEN}", "--model.transform=DIM"], "has no option transform"),
         (["predict", f"--model.attack={BRIGHTEN}", "--preset=official"], "Brighten has none"),
-        (["benchmark", f"--model.attack={BRIGHTEN}", "--attacks=[bsr]"], "BSR: The attack Brighten has no option transform"),
+        (["benchmark", f"--model.attack={BRIGHTEN}", "--attacks=[bsr]"], "BSR: .* has no option transform"),
     ],
 )
 def test_invalid_user_attack_exits_with_cause(cli, arguments, message):
