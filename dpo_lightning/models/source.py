@@ -26,7 +26,7 @@ LIBRARY_PACKAGES = {"dpo_lightning", "torch", "torchvision", "timm", "transforme
 """Packages that are identified by their behavior alone."""
 HOOK_ATTRIBUTES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 ENTRY_POINTS = {"__call__", "forward", "perturb", "_modules", *HOOK_ATTRIBUTES}
-MUTATING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
+MUTATING_METHODS = {"append", "extend", "insert", "update", "setdefault", "pop", "clear"}
 MAX_DEPTH = 100
 """Depth of references beyond which values are not followed, which bounds the recursion."""
 Scalar = str | bytes | int | float | complex | np.generic | PurePath | Enum | range | slice | None
@@ -38,7 +38,7 @@ def _hash_text(text: str) -> str:
 
 def _hash_array(value: Tensor | np.ndarray) -> str:
     """Hash an array. Floats are rounded to 8 bits of precision, since computed ones differ between machines."""
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "fiub":
+    if value.dtype.kind not in "fiub" if isinstance(value, np.ndarray) else value.is_meta:
         return str(value.shape)
     value = torch.tensor(value.astype(float)) if isinstance(value, np.ndarray) else value.detach().cpu()
     value = value.dequantize() if value.is_quantized else value.to_dense()
