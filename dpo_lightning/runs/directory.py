@@ -15,7 +15,6 @@ from dpo_lightning.files import write_json
 from dpo_lightning.runs import edits, ownership
 from dpo_lightning.runs.config import hash_config
 from dpo_lightning.runs.journal import Journal, Records, read_records
-from dpo_lightning.runs.migration import migrate_manifest
 from dpo_lightning.runs.reader import DamagedFileError, RunReader
 from dpo_lightning.runs.resume import describe_conflict, get_exact_identity, match_victims
 from dpo_lightning.runs.schema import Manifest, ManifestImage
@@ -72,7 +71,7 @@ class RunDirectory(RunReader):
             names = ", ".join(sorted(path.relative_to(self.path).as_posix() for path in paths)[:10])
             raise InputError(
                 f"A run in {self.path} would overwrite its {names}, which no run wrote. "
-                "Move those files, or choose another --output. If a run has lost its run.json, pass --overwrite."
+                "Move those files, or choose another --output."
             )
 
     def acquire_lock(self) -> Records:
@@ -83,12 +82,10 @@ class RunDirectory(RunReader):
         """
         self._lock_directory()
         records, summary = self._read_records(), self.read_summary()
+        store = ResultStore(Journal(self.journal, records))
+        store.validate_members((model["split"], model["model"]) for model in summary["models"])
         if "key" in summary:
-            ResultStore(Journal(self.journal, records)).validate_members(
-                summary["key"],
-                [image.id for image in self.read_manifest().images],
-                {(model["split"], model["model"]): model["success"]["total"] for model in summary["models"]},
-            )
+            self.read_scores()
         return records
 
     def _delete_run(self) -> None:
@@ -165,11 +162,16 @@ class RunDirectory(RunReader):
             raise InputError(f"--output must be a directory, but {self.path} is a file.")
         self._created_directory = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        is_replaceable = overwrite and bool(ownership.list_journal_files(self.path))
+        has_run_files = "config.yaml" in edits.read_checksums(self.path) or bool(
+            ownership.list_journal_files(self.path)
+        )
+        is_replaceable = overwrite and has_run_files
         if self.has_manifest:
             with suppress(*[DamagedFileError] * is_replaceable):
                 self.read_manifest()
         elif not (is_replaceable or self._backup.path.exists()):
+            if has_run_files:
+                raise InputError(f"The run in {self.path} has lost its run.json. Restore it, or pass --overwrite.")
             self._refuse_collisions([p for p in self.path.iterdir() if p.name.lower() in ownership.RESERVED_NAMES])
         subdirectories = [self.path / name for name in ownership.SUBDIRECTORIES]
         self._refuse_collisions([path for path in subdirectories if path.is_symlink() or path.is_file()])
@@ -220,8 +222,7 @@ class RunDirectory(RunReader):
 
     def describe_conflict(self, manifest: Manifest) -> str | None:
         """Return why the stored run cannot resume as `manifest`, or None if it can."""
-        current = migrate_manifest(manifest.to_json())["identity"]
-        conflict = describe_conflict(self._read_identity(), current, manifest.extension)
+        conflict = describe_conflict(self._read_identity(), manifest.to_json()["identity"], manifest.extension)
         return conflict and f"{self.path} {conflict}"
 
     def can_resume(self, manifest: Manifest) -> bool:

@@ -1,7 +1,7 @@
 """The stored format: journal tags, journal records, `run.json`, CSV columns and `summary.json` keys.
 
 Every later release must read what is declared here. Add keys, and never rename, reorder or remove one.
-The `TypedDict` field names are stored keys. The dataclasses serialize explicitly, so their fields can be renamed.
+The `TypedDict` field names are stored keys. A `NamedTuple` is stored as a list, so its fields can be renamed.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,8 +27,6 @@ LabelSpace = Literal["shared", "mapped", "separate"]
 """Whether the surrogate has the victims' classes, has them through a class map, or has other classes."""
 
 RATE_KINDS = ("clean_accuracy", "success", "success_on_correct")
-MODEL_RESULT_KEYS = ("model", "split", "zoo", "white_box", "duplicate_of", *RATE_KINDS, "effect")
-"""The keys of a `ModelSummary`. The model's metadata follows them in the same entry."""
 RATE_KEYS = ("rate", "low", "high", "hits", "total")
 DIFFERENCE_KEYS = ("difference", "low", "high", "images")
 PATTERN_KEYS = ("claim", "verdict", "cases")
@@ -53,8 +51,7 @@ class Tag(StrEnum):
     EXECUTION = "execution"  # no elements: ExecutionSummary
 
 
-@dataclass(frozen=True, slots=True)
-class AttackRecord:
+class AttackRecord(NamedTuple):
     """Journal record of an adversarial image.
 
     Attributes:
@@ -71,43 +68,20 @@ class AttackRecord:
     linf: int
     rms: float
 
-    def to_json(self) -> list[Any]:
-        return [self.digest, self.gradients, self.bad_steps, self.linf, self.rms]
 
-    @classmethod
-    def from_json(cls, value: list[Any]) -> Self:
-        return cls(digest=value[0], gradients=value[1], bad_steps=value[2], linf=value[3], rms=value[4])
-
-
-@dataclass(frozen=True, slots=True)
-class ScoreRecord:
+class ScoreRecord(NamedTuple):
     """Journal record of a model's predicted class and logit margin for an image. Without logits the margin is None."""
 
     prediction: int
     margin: float | None
 
-    def to_json(self) -> list[Any]:
-        return [self.prediction, self.margin]
 
-    @classmethod
-    def from_json(cls, value: list[Any]) -> Self:
-        return cls(prediction=value[0], margin=value[1])
-
-
-@dataclass(frozen=True)
-class GoalRecord:
+class GoalRecord(NamedTuple):
     """Journal record of each image's label and target, which `evaluate` needs without the data source."""
 
     ids: list[str]
     labels: list[int]
     targets: list[int] | None
-
-    def to_json(self) -> list[Any]:
-        return [self.ids, self.labels, self.targets]
-
-    @classmethod
-    def from_json(cls, value: list[Any]) -> Self:
-        return cls(ids=value[0], labels=value[1], targets=value[2])
 
 
 class ManifestImage(NamedTuple):
@@ -153,7 +127,7 @@ class Manifest:
             "format": FORMAT,
             "command": self.command,
             "identity": {"command": self.command, **self.identity},
-            "images": [[image.id, image.file, image.digest] for image in self.images],
+            "images": list(map(list, self.images)),
             "tuning_ids": list(self.tuning_ids),
             "saves_images": self.saves_images,
         }
@@ -161,7 +135,7 @@ class Manifest:
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
         identity = {key: item for key, item in value["identity"].items() if key != "command"}
-        images = [ManifestImage(id=row[0], file=row[1], digest=row[2]) for row in value["images"]]
+        images = [ManifestImage(*row) for row in value["images"]]
         return cls(value["command"], identity, images, tuple(value["tuning_ids"]), value["saves_images"])
 
 
@@ -256,7 +230,7 @@ class Rates(TypedDict):
     """The rates of a model or a zoo.
 
     `effect` counts only what the attack changed. It is `success_on_correct` for labelled images, and otherwise the
-    fraction of the model's clean predictions that changed, to the target if there is one. Release 0.1.0 omits it.
+    fraction of the model's clean predictions that changed, to the target if there is one.
     """
 
     clean_accuracy: RateSummary
@@ -282,16 +256,6 @@ class ZooSummary(Rates):
     """A value of `zoos`: the means over its distinct black-box models, whose number is `models`."""
 
     models: int
-
-
-class AttackSummary(TypedDict):
-    """The keys of the `attack` section that are not options of `Attack`. `levels` is ε in 8-bit levels."""
-
-    description: str
-    levels: int
-    alpha: float
-    seed: int
-    target: int | str | None
 
 
 class RateComparison(TypedDict):

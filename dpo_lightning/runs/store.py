@@ -41,12 +41,10 @@ class ResultStore:
             raise self._create_incomplete_error(subject)
         return self._records[key]
 
-    def validate_members(self, attack_key: str, ids: Sequence[str], counts: Mapping[tuple[str, str], int]) -> None:
-        """Raise `InputError` unless each (split, label) in `counts` is a member with at least that many scores."""
-        members = self.get_members()
-        for (split, label), count in counts.items():
-            if (split, label) not in members or sum(self.has_scores(attack_key, key, [label]) for key in ids) < count:
-                raise self._create_incomplete_error(f"scores of {label}")
+    def validate_members(self, keys: Iterable[tuple[str, str]]) -> None:
+        """Raise `InputError` unless each (split, label) in `keys` is a member."""
+        for _, label in set(keys) - self.get_members().keys():
+            raise self._create_incomplete_error(f"scores of {label}")
 
     def pop_new_records(self) -> Records:
         """Return the records added since the previous call, for the other ranks to `merge`."""
@@ -59,12 +57,12 @@ class ResultStore:
 
     def add_goal(self, goal: GoalRecord) -> None:
         """Store the labels and targets. They replace those of a run that had fewer images."""
-        if self._records.get((Tag.GOAL,)) != goal.to_json():
-            self._journal.append({(Tag.GOAL,): goal.to_json()})
+        if self._records.get((Tag.GOAL,)) != list(goal):
+            self._journal.append({(Tag.GOAL,): list(goal)})
 
     def get_goal(self) -> GoalRecord:
         """Return the stored labels and targets."""
-        return GoalRecord.from_json(self._get_record((Tag.GOAL,), "the labels"))
+        return GoalRecord(*self._get_record((Tag.GOAL,), "the labels"))
 
     def find_goal_indices(self, ids: Sequence[str]) -> list[int]:
         """Return the index of each of `ids` in the stored goal, which also has a search's tuning images."""
@@ -101,7 +99,7 @@ class ResultStore:
     def add_attacks(self, attack_key: str, ids: Sequence[str], records: Sequence[AttackRecord]) -> None:
         """Store the records of adversarial images whose files are written."""
         pairs = zip(ids, records, strict=True)
-        self._journal.append({(Tag.ATTACK, attack_key, image_id): record.to_json() for image_id, record in pairs})
+        self._journal.append({(Tag.ATTACK, attack_key, image_id): list(record) for image_id, record in pairs})
 
     def has_attack(self, attack_key: str, image_id: str) -> bool:
         """Return whether an adversarial image has a record."""
@@ -114,7 +112,7 @@ class ResultStore:
     def get_attacks(self, attack_key: str, ids: Iterable[str]) -> list[AttackRecord]:
         """Return the records of adversarial images."""
         keys = ((Tag.ATTACK, attack_key, image_id) for image_id in ids)
-        return [AttackRecord.from_json(self._get_record(key, "records of adversarial images")) for key in keys]
+        return [AttackRecord(*self._get_record(key, "records of adversarial images")) for key in keys]
 
     def add_model(self, label: str, metadata: Mapping[str, Any]) -> None:
         """Store a model's metadata with its fingerprint, under which its scores are stored.
@@ -144,8 +142,9 @@ class ResultStore:
     def create_rename_records(self, new_labels: Mapping[str, str]) -> Records:
         """Return the records that move each member in `new_labels` to its new label, together with its scores."""
         records: Records = {}
-        for (split, label), config in self.get_members().items():
-            if new_labels.get(label, label) != label:
+        members = self.get_members()
+        for (split, label), config in members.items():
+            if new_labels.get(label, label) not in {name for _, name in members}:
                 records[Tag.MODEL, new_labels[label]] = self.get_model_metadata(label)
                 records |= {(Tag.MEMBER, split, label): None, (Tag.MEMBER, split, new_labels[label]): config}
         return records
@@ -180,7 +179,7 @@ class ResultStore:
     ) -> None:
         """Store a model's scores. `digests` identify the clean or adversarial pixels that were scored."""
         rows = zip(ids, digests, records, strict=True)
-        self._journal.append({self._get_score_key(label, key, digest): score.to_json() for key, digest, score in rows})
+        self._journal.append({self._get_score_key(label, key, digest): list(score) for key, digest, score in rows})
 
     def has_score(self, label: str, image_id: str, digest: str) -> bool:
         """Return whether a model has scored the pixels with this digest."""
@@ -189,7 +188,7 @@ class ResultStore:
     def get_scores(self, label: str, ids: Sequence[str], digests: Sequence[str]) -> list[ScoreRecord]:
         """Return the scores stored by `add_scores`."""
         keys = (self._get_score_key(label, *pair) for pair in zip(ids, digests, strict=True))
-        return [ScoreRecord.from_json(self._get_record(key, f"scores of {label}")) for key in keys]
+        return [ScoreRecord(*self._get_record(key, f"scores of {label}")) for key in keys]
 
     def has_scores(self, attack_key: str, image_id: str, labels: Iterable[str]) -> bool:
         """Return whether an adversarial image has a record, and a score from every model in `labels`."""

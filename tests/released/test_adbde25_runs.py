@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cli_utils import list_journal_attacks
 from PIL import Image
 from released_utils import (
     ADBDE25,
@@ -146,6 +147,13 @@ def test_benchmark_resumes_without_attacking(cli, no_gradients):
     cli("benchmark", "--config=tiny_benchmark.yaml", "--output=benchmark")
     assert_benchmark_rows_kept("benchmark")
     assert list(Path("benchmark").rglob("edited-*")) == []
+
+
+@requires_stored_weights
+def test_benchmark_with_added_images_extends_stored_runs(cli):
+    cli("benchmark", "--config=tiny_benchmark.yaml", "--data.limit=5", "--output=benchmark")
+    assert {row["images"] for row in read_rows("benchmark/tables/net0.csv")} == {"5"}
+    assert [len(list_journal_attacks(path)) for path in Path("benchmark").glob("runs/*/*/seed-*")] == [5] * 8
 
 
 @requires_stored_weights

@@ -204,6 +204,12 @@ def test_overwrite_replaces_run_with_damaged_or_missing_manifest(content):
     assert sorted(path.name for path in Path("run/images").iterdir()) == ["mine.png", "p00000.png"]
 
 
+def test_predict_with_victim_renamed_to_label_of_evaluated_model_is_refused():
+    dpo.evaluate(run_command(zoo=dpo.Zoo(None, tiny.create_spec(1))), dpo.Zoo(None, tiny.create_spec(2)))
+    with pytest.raises(dpo.InputError, match="net2 is not the model"):
+        run_command(zoo=dpo.Zoo(None, tiny.create_spec(1, name="net2")))
+
+
 def test_overwrite_keeps_manifest_of_other_tool():
     Path("run").mkdir()
     Path("run/run.json").write_text("{}")
