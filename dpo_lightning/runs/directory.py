@@ -121,10 +121,6 @@ class RunDirectory(RunReader):
             finally:
                 paths += ownership.list_result_files(self.path)
 
-    def delete_candidates(self) -> None:
-        """Delete the run's images under `candidates/`."""
-        ownership.delete_files(self.path, ownership.list_candidate_images(self.path, self.read_manifest()))
-
     @contextmanager
     def release_on_exit(self) -> Iterator[None]:
         """Release the lock after the block. If a new run fails before it has started, restore the directory."""

@@ -10,7 +10,7 @@ from dpo_lightning.files import TEMPORARY_SUFFIX
 from dpo_lightning.runs.edits import CHECKSUMS_FILENAME, list_recorded_files, read_checksums
 from dpo_lightning.runs.schema import Manifest
 
-SUBDIRECTORIES = ("images", "clean", "journal", "candidates", "figures")
+SUBDIRECTORIES = ("images", "clean", "journal", "figures")
 RESULT_FILES = ("config.yaml", "results.csv", "summary.json", "best.yaml", "trials.csv", "sweep.csv")
 FIGURE_PATTERN = r"(search|magnitude|models|decay|example-.+-.+)\.(png|pdf)"
 REPORT_TABLE_PATTERN = r"(success|rates|comparison|optima|pattern\d|robustness|parameters)\.(csv|md|tex)"
@@ -22,21 +22,6 @@ def _list_matches(directory: Path, pattern: str) -> list[Path]:
     if directory.is_symlink() or not directory.is_dir():
         return []
     return sorted(path for path in directory.iterdir() if re.fullmatch(pattern, path.name))
-
-
-def _list_candidate_directories(root: Path) -> list[Path]:
-    return _list_matches(root / "candidates", "[0-9a-f]{12}")
-
-
-def _list_images(directories: Iterable[Path], ids: set[str]) -> list[Path]:
-    return [path for directory in directories for path in _list_matches(directory, r"(?s).*\.png") if path.stem in ids]
-
-
-def list_candidate_images(root: Path, manifest: Manifest) -> list[Path]:
-    """List the run's images under `candidates/`."""
-    return _list_images(
-        _list_candidate_directories(root), {*manifest.tuning_ids, *(image.id for image in manifest.images)}
-    )
 
 
 def list_figures(root: Path) -> list[Path]:
@@ -60,7 +45,8 @@ def list_derived_files(root: Path) -> list[Path]:
 def list_images(root: Path, manifest: Manifest) -> list[Path]:
     """List the existing paths to which the run of `manifest` writes an image."""
     directories = [root / "images", root / "clean"] if manifest.saves_images else []
-    return [*_list_images(directories, {image.id for image in manifest.images}), *list_candidate_images(root, manifest)]
+    ids = {image.id for image in manifest.images}
+    return [path for directory in directories for path in _list_matches(directory, r"(?s).*\.png") if path.stem in ids]
 
 
 def list_run_files(root: Path, manifest: Manifest) -> list[Path]:
@@ -76,7 +62,7 @@ def list_journal_files(root: Path) -> list[Path]:
 
 def list_temporary_files(root: Path) -> list[Path]:
     """List the temporary files that a killed run left in the directories that it writes to."""
-    directories = [root.resolve(), *(root / name for name in SUBDIRECTORIES), *_list_candidate_directories(root)]
+    directories = [root.resolve(), *(root / name for name in SUBDIRECTORIES)]
     pattern = rf"\.[0-9a-f]{{32}}{re.escape(TEMPORARY_SUFFIX)}"
     return [path for directory in directories for path in _list_matches(directory, pattern) if path.is_file()]
 
@@ -85,9 +71,9 @@ def delete_files(root: Path, paths: Iterable[Path]) -> None:
     """Delete `paths`, and then the run's subdirectories that are empty."""
     for path in paths:
         path.unlink(missing_ok=True)
-    for directory in [*_list_candidate_directories(root), *(root / name for name in (*SUBDIRECTORIES, "tables"))]:
+    for name in (*SUBDIRECTORIES, "tables"):
         with suppress(OSError):
-            directory.rmdir()
+            (root / name).rmdir()
 
 
 def _move_file(path: Path, source_root: Path, target_root: Path) -> None:

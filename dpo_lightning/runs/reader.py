@@ -76,7 +76,6 @@ class RunReader:
         self.images = self.path / "images"
         self.clean = self.path / "clean"
         self.journal = self.path / "journal"
-        self.candidates = self.path / "candidates"
         self.figures = self.path / "figures"
         self.config_file = self.path / "config.yaml"
         self.results_file = self.path / "results.csv"
@@ -177,7 +176,7 @@ class RunReader:
 
 
 def get_image_path(directory: Path, image_id: str) -> Path:
-    """Return the path of an image in a run's `images`, `clean` or candidate directory."""
+    """Return the path of an image in a run's `images` or `clean` directory."""
     return directory / f"{image_id}.png"
 
 

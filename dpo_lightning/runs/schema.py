@@ -111,8 +111,8 @@ class Extension:
 class Manifest:
     """Content of `run.json`. `identity` holds everything that must be equal for a run to resume.
 
-    `images` are those that the results cover. `tuning_ids` are the other images of a search, which have only
-    temporary candidate files. Without `saves_images`, no image belongs in `images/` or `clean/`.
+    `images` are those that the results cover. `tuning_ids` are the other images of a search, which have no
+    files. Without `saves_images`, no image belongs in `images/` or `clean/`.
     """
 
     command: str
