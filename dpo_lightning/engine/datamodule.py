@@ -85,6 +85,11 @@ class ImageData(pl.LightningDataModule):
 
         Raises:
             InputError: If an argument is out of range.
+
+        Examples:
+            ```python
+            data = dpo.ImageData("photos", classes=["cat", "dog"], limit=100)
+            ```
         """
         super().__init__()
         for name, value in (("limit", limit), ("batch_size", batch_size)):

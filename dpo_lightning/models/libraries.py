@@ -98,6 +98,7 @@ def get_timm_metadata(network: Any) -> dict[str, Any]:
     settings = resolve_data_config(model=network, use_test_size=use_test_size)
     if config.get("fixed_input_size") and (shape := getattr(getattr(network, "patch_embed", None), "img_size", None)):
         settings["input_size"] = (3, *get_shape(shape))  # `pretrained_cfg` does not reflect an `img_size` argument.
+    settings["crop_pct"] = 1.0  # The crop is never applied, and above 1 it pads.
     return measure_preprocessing(create_transform(**settings), settings["mean"], settings["std"])
 
 

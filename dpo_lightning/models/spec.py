@@ -51,6 +51,12 @@ class ModelSpec:
 
     Raises:
         InputError: If a field is invalid, the checkpoint does not exist, or timm has no such weights.
+
+    Examples:
+        ```python
+        victim = dpo.ModelSpec("my_models:Net", checkpoint="best.ckpt", size=96, mean=0.5, std=0.25)
+        run = dpo.predict(dpo.TransferAttack(), dpo.ImageData("photos"), dpo.Zoo(test=victim))
+        ```
     """
 
     model: str | Path | nn.Module | Callable[..., Any]

@@ -38,14 +38,13 @@ class LoadedModel:
 
     Attributes:
         classifier: The frozen model, in eval mode.
-        metadata: `weights` (a hash of the `state_dict`), `classes`, `size`, `mean` and `std`. Where they apply, also
-            `channel_order`, `output_name`, `class_map`, and the keys of `inspect_victim`.
-        identity: The result of `summarize_identity`, without `behavior` if the output is not reproducible.
+        metadata: `weights` (a hash of the `state_dict`), `classes`, `size`, `mean`, `std`, and the keys of
+            `summarize_identity`. Where they apply, also `channel_order`, `output_name`, `class_map`, and the keys of
+            `inspect_victim`. `behavior` is omitted if the output is not reproducible.
     """
 
     classifier: Classifier
     metadata: dict[str, Any]
-    identity: dict[str, Any]
 
 
 class _Probe(NamedTuple):
@@ -243,7 +242,7 @@ def load_model(
     if classifier.output_name is not None and spec.is_user_defined:
         metadata["output_name"] = classifier.output_name
     logits = ClassGroups(spec.class_map)(logits) if spec.class_map else logits
-    identity = summarize_identity(encode_labels(logits) if properties.get("output") == "labels" else logits, weights)
+    metadata |= summarize_identity(encode_labels(logits) if properties.get("output") == "labels" else logits, weights)
     if properties.get("randomized") == "unseeded":
-        del identity["behavior"]
-    return LoadedModel(classifier, metadata, identity)
+        del metadata["behavior"]
+    return LoadedModel(classifier, metadata)

@@ -58,6 +58,11 @@ class Zoo:
 
         Raises:
             InputError: If a model is invalid or repeated within a split, or different models have the same name.
+
+        Examples:
+            ```python
+            zoo = dpo.Zoo(validation=None, test=["resnet18.a1_in1k", "hf:microsoft/resnet-50"], defence="jpeg:75")
+            ```
         """
         self.specs = dict(zip(SPLITS, map(parse_models, (validation, test, extra)), strict=True))
         self.defences = defence.split(",") if isinstance(defence, str) else list(defence or [])
@@ -128,14 +133,14 @@ def _probe_model(model: LoadedModel, examples: Tensor, gradient: bool) -> dict[s
 
 
 def load_with_fingerprint(spec: ModelSpec, examples: Tensor, gradient: bool = False, **options: Any) -> LoadedModel:
-    """Call `load_model`, and add its `identity` and the digests of `examples` to the model's metadata.
+    """Call `load_model`, and add the digests of `examples` to the model's metadata.
 
     The weights do not identify a user-defined model, because its code can change. Its metadata also gets `source`,
     `probes`, and its `response` to `examples`, which is what format 1 stored. The hash of a file covers its code.
     """
     model = load_model(spec, examples, gradient, **options)
     metadata, network = model.metadata, model.classifier.network
-    metadata |= model.identity | {"probe_images": list(map(hash_image, to_uint8(examples.cpu())))}
+    metadata["probe_images"] = list(map(hash_image, to_uint8(examples.cpu())))
     if spec.library not in ("import", "object"):
         return model
     roots = [network, *([pkgutil.resolve_name(spec.model)] if isinstance(spec.model, str) else [])]

@@ -124,6 +124,7 @@ def build_on_meta_device(model, directory, **fields):
         ("tf_efficientnetv2_b1.in1k", 240, 0.485),
         ("tf_efficientnetv2_b2.in1k", 260, 0.485),
         ("tf_efficientnetv2_s.in1k", 384, 0.5),
+        ("volo_d4_448.sail_in1k", 448, 0.485),  # padded by its crop_pct
         ("inception_v3.tf_in1k", 299, 0.5),
         ("torchvision:resnet50/IMAGENET1K_V2", 224, 0.485),
         ("torchvision:inception_v3/IMAGENET1K_V1", 299, 0.485),
