@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.engine.runner import AttackRunner
-from dpo_lightning.metrics.intervals import compute_paired_difference, compute_rate_difference
 from dpo_lightning.runs.config import get_attack_key
 from dpo_lightning.runs.schema import (
     DIFFERENCE_KEYS,
@@ -12,13 +11,7 @@ from dpo_lightning.runs.schema import (
     ZooComparison,
     serialize_fields,
 )
-from dpo_lightning.runs.summary import (
-    Scores,
-    compute_success_per_image,
-    group_black_box_scores,
-    stack_effects,
-    summarize_zoos,
-)
+from dpo_lightning.runs.summary import Scores, compare_tables, group_black_box_scores, summarize_zoos
 
 
 def _compare_scores(tuned: Sequence[Scores], baseline: Sequence[Scores]) -> dict[str, ZooComparison]:
@@ -26,11 +19,8 @@ def _compare_scores(tuned: Sequence[Scores], baseline: Sequence[Scores]) -> dict
     tuned_rates, baseline_rates = summarize_zoos(tuned), summarize_zoos(baseline)
     baseline_zoos, comparison = group_black_box_scores(baseline), {}
     for name, members in group_black_box_scores(tuned).items():
-        difference = compute_paired_difference(
-            compute_success_per_image(members), compute_success_per_image(baseline_zoos[name])
-        )
-        (tuned_effect, eligible), (baseline_effect, _) = stack_effects(members), stack_effects(baseline_zoos[name])
-        effect_difference = compute_rate_difference(tuned_effect, baseline_effect, eligible)
+        difference = compare_tables(members, baseline_zoos[name], "success")
+        effect_difference = compare_tables(members, baseline_zoos[name], "effect")
         comparison[name] = ZooComparison(
             tuned=tuned_rates[name]["success"],
             official=baseline_rates[name]["success"],

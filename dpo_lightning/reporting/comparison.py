@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dpo_lightning.metrics.intervals import Difference, compute_mean_rate, compute_rate_difference
+from dpo_lightning.metrics.intervals import Difference
 from dpo_lightning.reporting.formatting import format_budget, is_scored_on_tuning_images
 from dpo_lightning.reporting.results import Results
-from dpo_lightning.runs.summary import Scores, find_equivalent
-
-type RateKind = Literal["success", "effect", "clean_success"]
-"""A field of `Scores`."""
+from dpo_lightning.runs.summary import RateKind, Scores, compare_tables, compute_table_rate, find_equivalent
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,16 +71,14 @@ class Mismatch(NamedTuple):
     explanation: str
 
 
-def stack_outcomes(results: Sequence[Results], victims: Sequence[Victim], kind: RateKind) -> tuple[np.ndarray, ...]:
-    """Return the outcomes, and the mask of those that the rate covers, each (results × victims, images)."""
-    table = [victim.scores[item] for item in results for victim in victims]
-    outcomes = np.stack([getattr(scores, kind) for scores in table])
-    return outcomes, np.stack([scores.eligible for scores in table]) if kind == "effect" else np.ones_like(outcomes)
+def select_scores(results: Sequence[Results], victims: Sequence[Victim]) -> list[Scores]:
+    """Return the scores of each of `victims` in each of `results`."""
+    return [victim.scores[item] for item in results for victim in victims]
 
 
 def estimate_rate(results: Sequence[Results], victims: Sequence[Victim], kind: RateKind) -> Estimate | None:
     """Return the mean rate of `victims` over `results`, or None if it covers no image in one of them."""
-    rates = [compute_mean_rate(*stack_outcomes([item], victims, kind)).rate for item in results if victims]
+    rates = [compute_table_rate(select_scores([item], victims), kind).rate for item in results if victims]
     if not rates or None in rates:
         return None
     values = np.array(rates)
@@ -94,8 +89,8 @@ def compute_difference(
     series: Series, reference: Series, victims: Sequence[Victim], kind: RateKind, comparison_count: int = 1
 ) -> Difference:
     """Return the difference of two series' mean rates, with an interval that is paired by image."""
-    (first, mask), (second, other_mask) = (stack_outcomes(item.results, victims, kind) for item in (series, reference))
-    return compute_rate_difference(first, second, mask & other_mask, comparison_count=comparison_count)
+    first, second = (select_scores(item.results, victims) for item in (series, reference))
+    return compare_tables(first, second, kind, comparison_count)
 
 
 def find_mismatch(series: Series, reference: Series, difference: Difference | None = None) -> Mismatch | None:

@@ -36,6 +36,12 @@ def replace_files(root: Path, paths: Sequence[Path]) -> Iterator[None]:
         yield
 
 
+def delete_files(root: Path, paths: Sequence[Path]) -> None:
+    """Delete the derived files `paths`. An edited file is kept as a copy."""
+    with replace_files(root, paths):
+        pass
+
+
 def export_table(table: Table, directory: Path, name: str) -> None:
     """Write `<name>.csv`, `<name>.md` and `<name>.tex`, which has a bare `tabular` and the notes as comments."""
     write_csv(directory / f"{name}.csv", (dict(zip(table.header, row, strict=True)) for row in table.rows))

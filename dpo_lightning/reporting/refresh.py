@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.reporting.benchmark import Benchmark, list_benchmark_files
-from dpo_lightning.reporting.export import replace_files
+from dpo_lightning.reporting.export import delete_files
 from dpo_lightning.reporting.html import SOURCES_FILENAME, list_report_files, report
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.benchmark_index import is_benchmark_directory
@@ -21,12 +21,13 @@ def _refresh_page(directory: Path, sources: Sequence[Path], run: Run | None = No
     text = page_path.read_text("utf-8", "replace") if page_path.is_file() else ""
     if ": transfer attack report</title>" not in text and (text or not any(map(Path.exists, table_paths))):
         return
+    if run and hash_config(run.summary) in text:
+        return
+    delete_files(directory, paths)  # An interruption of `report` then leaves no outdated page.
     try:
-        if run is None or hash_config(run.summary) not in text:
-            report(*sources, output=page_path)
+        report(*sources, output=page_path)
     except InputError as error:
-        with replace_files(directory, paths):
-            logger.warning("%s was outdated and is deleted, since it cannot be written again: %s", page_path, error)
+        logger.warning("%s was outdated and is deleted, since it cannot be written again: %s", page_path, error)
 
 
 def refresh_benchmark(path: Path, keys: Collection[str] | None = None) -> Benchmark:
@@ -50,5 +51,5 @@ def refresh_reports(path: Path) -> None:
         try:
             refresh_benchmark(root)
         except InputError as error:
-            with replace_files(root, [root / "report.html", *list_benchmark_files(root, [path.parents[1].name])]):
-                logger.warning("Tables in %s were outdated and are deleted: %s", root, error)
+            delete_files(root, [root / "report.html", *list_benchmark_files(root, [path.parents[1].name])])
+            logger.warning("Tables in %s were outdated and are deleted: %s", root, error)

@@ -4,18 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dpo_lightning.exceptions import format_count
-from dpo_lightning.metrics.intervals import compute_mean_rate
 from dpo_lightning.metrics.patterns import format_difference
 from dpo_lightning.reporting.comparison import (
     Comparison,
     Estimate,
-    RateKind,
     Series,
     Victim,
     compute_difference,
     estimate_rate,
     find_mismatch,
-    stack_outcomes,
+    select_scores,
 )
 from dpo_lightning.reporting.formatting import (
     Summary,
@@ -28,7 +26,7 @@ from dpo_lightning.reporting.formatting import (
 )
 from dpo_lightning.reporting.results import PairingError, Results
 from dpo_lightning.reporting.tables import Table
-from dpo_lightning.runs.summary import summarize_zoos
+from dpo_lightning.runs.summary import RateKind, compute_table_rate, summarize_zoos
 
 MARK_NOTES = {
     "*": "* marks a white-box model.",
@@ -68,7 +66,7 @@ def _validate_pairing(comparison: Comparison) -> None:
 
 
 def _format_mean(series: Series, victims: Sequence[Victim], kind: RateKind) -> str:
-    return format_rate(compute_mean_rate(*stack_outcomes(series.results, victims, kind))._asdict(), counts=False)
+    return format_rate(compute_table_rate(select_scores(series.results, victims), kind)._asdict(), counts=False)
 
 
 def compare_with_first(comparison: Comparison) -> tuple[str, Table]:

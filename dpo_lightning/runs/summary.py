@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from operator import attrgetter
 from platform import python_version
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from dpo_lightning import __version__
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.data.dataset import ImageSet
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.metrics.intervals import Rate, compute_mean_rate
+from dpo_lightning.metrics.intervals import Difference, Rate, compute_mean_rate, compute_rate_difference
 from dpo_lightning.models.fingerprint import has_same_behavior, is_same_model
 from dpo_lightning.runs.schema import (
     RATE_KEYS,
@@ -30,6 +30,9 @@ from dpo_lightning.runs.schema import (
     serialize_fields,
 )
 from dpo_lightning.runs.store import ResultStore
+
+type RateKind = Literal["success", "effect", "clean_success"]
+"""An attribute of `Scores`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,9 +173,23 @@ def find_equivalent(scores: Scores, candidates: Iterable[Scores]) -> Scores | No
     return next((item for item in defended if has_same_behavior(item.metadata, scores.metadata)), None)
 
 
-def stack_effects(table: Sequence[Scores]) -> tuple[np.ndarray, np.ndarray]:
-    """Return `effect` and `eligible`, each of shape (models, images)."""
-    return np.stack([scores.effect for scores in table]), np.stack([scores.eligible for scores in table])
+def _stack_outcomes(table: Sequence[Scores], kind: RateKind) -> tuple[np.ndarray, np.ndarray]:
+    """Return the outcomes, and the mask of those that the rate covers, each of shape (models, images)."""
+    outcomes = np.stack([getattr(scores, kind) for scores in table])
+    return outcomes, np.stack([scores.eligible for scores in table]) if kind == "effect" else np.ones_like(outcomes)
+
+
+def compute_table_rate(table: Sequence[Scores], kind: RateKind) -> Rate:
+    """Return the mean of the rate `kind` over the models of `table`."""
+    return compute_mean_rate(*_stack_outcomes(table, kind))
+
+
+def compare_tables(
+    first: Sequence[Scores], second: Sequence[Scores], kind: RateKind, comparison_count: int = 1
+) -> Difference:
+    """Return the difference in the mean rate `kind` of two attacks on the same models, paired by image."""
+    (outcomes, mask), (other_outcomes, other_mask) = _stack_outcomes(first, kind), _stack_outcomes(second, kind)
+    return compute_rate_difference(outcomes, other_outcomes, mask & other_mask, comparison_count=comparison_count)
 
 
 def _compute_rates(table: Sequence[Scores]) -> Rates:
@@ -181,7 +198,7 @@ def _compute_rates(table: Sequence[Scores]) -> Rates:
         clean_accuracy=serialize_fields(RATE_KEYS, compute_mean_rate(correct)),
         success=serialize_fields(RATE_KEYS, compute_mean_rate(success)),
         success_on_correct=serialize_fields(RATE_KEYS, compute_mean_rate(success, correct)),
-        effect=serialize_fields(RATE_KEYS, compute_mean_rate(*stack_effects(table))),
+        effect=serialize_fields(RATE_KEYS, compute_table_rate(table, "effect")),
     )
 
 
@@ -224,11 +241,6 @@ def get_rate(summary: Mapping[str, Any], name: str, kind: str) -> Rate:
     if name not in entries:
         raise InputError(f"This run has no {kind} rate for {name}. It has: {', '.join(entries) or 'none'}.")
     return Rate(*(entries[name][kind][key] for key in RATE_KEYS))
-
-
-def compute_success_per_image(table: Sequence[Scores]) -> np.ndarray:
-    """Return the fraction of the models on which each image succeeds, shape (images,)."""
-    return torch.stack([scores.success for scores in table]).double().mean(0).numpy()
 
 
 def iterate_result_rows(
