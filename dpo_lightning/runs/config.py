@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import re
@@ -26,6 +27,8 @@ MAX_SERIALIZED_ELEMENTS = 10_000
 """Size above which a config has an array's hash in place of its values."""
 MODEL_NAME_KEYS = ("model", "name", "checkpoint", "ema")
 """The keys of a model's config that say where its weights come from. Its metadata identifies the weights."""
+
+logger = logging.getLogger(__name__)
 
 
 def is_builtin(component: object) -> bool:
@@ -122,13 +125,19 @@ def select_deciding_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def relocate_paths(config: Any, run_path: Path) -> Any:
     """Replace each missing absolute path in a run's stored config, if it has moved together with the run.
 
-    The replacement is the longest tail of the path that exists in `run_path` or in one of its parents.
+    The replacement is the longest tail of the path that exists in a parent of `run_path`, and outside that run: a
+    missing source named `images` must not become the run's adversarial images.
     """
 
     def relocate_path(path: Path) -> str:
-        roots = [run_path.absolute(), *run_path.absolute().parents]
-        candidates = (root.joinpath(*path.parts[start:]) for start in range(len(path.parts)) for root in roots)
-        return str(next(filter(os.path.exists, candidates), path))
+        if os.path.exists(path):
+            return str(path)
+        run = run_path.resolve()
+        for candidate in (root.joinpath(*path.parts[i:]) for i in range(1, len(path.parts)) for root in run.parents):
+            if os.path.exists(candidate) and not candidate.is_relative_to(run):
+                logger.warning("%s does not exist, so %s is used instead.", path, candidate)
+                return str(candidate)
+        return str(path)
 
     return _map_paths(config, relocate_path)
 

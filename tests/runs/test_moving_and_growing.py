@@ -216,3 +216,11 @@ def test_overwrite_keeps_manifest_of_other_tool():
     with pytest.raises(dpo.InputError, match="not written by dpo-lightning"):
         run_command(overwrite=True)
     assert Path("run/run.json").read_text() == "{}"
+
+
+def test_stored_config_with_deleted_source_does_not_attack_the_runs_own_images():
+    model, data = dpo.TransferAttack(create_spec("surrogate.pt"), None, steps=1), dpo.ImageData("data/images")
+    dpo.predict(model, data, dpo.Zoo(None, create_spec("victim.pt")), output="run")
+    shutil.rmtree("data")
+    with pytest.raises(dpo.InputError, match="does not exist"):
+        dpo.predict(**dpo.load_config("run/config.yaml"))
