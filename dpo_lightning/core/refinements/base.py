@@ -11,7 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from dpo_lightning.core.component import BindContext, Component
-from dpo_lightning.core.forward import FeatureTap, Model, append_layer, copy_module, list_layers
+from dpo_lightning.core.forward import (
+    FeatureTap,
+    Model,
+    PassLayer,
+    append_layer,
+    copy_module,
+    get_current_values,
+    list_layers,
+)
 from dpo_lightning.exceptions import InputError, validate_integer
 
 
@@ -74,6 +82,18 @@ class Refinement(Component, ABC):
         A search changes those without refining the model again, so `refine_model` must not read them.
         """
         return {name: context.to_tensor(float(getattr(self, name))) for name in self.tensor_fields}
+
+
+class RefinementLayer[Owner: Refinement](PassLayer):
+    """The base of layers that read the parameters of the `refinement` that created them."""
+
+    def __init__(self, refinement: Owner) -> None:
+        super().__init__()
+        self.refinement = refinement
+
+    def get_bound(self) -> Owner:
+        """Return the refinement with the values of the current pass, or with its own outside a pass."""
+        return get_current_values(self.refinement)
 
 
 def validate_refinements(refinements: object) -> None:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpo_lightning.core.component import Range, broadcast_rows
-from dpo_lightning.core.forward import PassLayer, get_current_pass, get_current_values
-from dpo_lightning.core.refinements.base import Refinement
+from dpo_lightning.core.forward import get_current_pass
+from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.trial import Call, Trial, append_layers, compute_dominators, run_trial
 from dpo_lightning.exceptions import InputError
 
@@ -65,17 +65,13 @@ class FeatureDecay(Refinement):
         return append_layers(model, {call.name: _CleanMixing(self)})
 
 
-class _CleanMixing(PassLayer):
+class _CleanMixing(RefinementLayer[FeatureDecay]):
     uses_clean_features = True
-
-    def __init__(self, refinement: FeatureDecay) -> None:
-        super().__init__()
-        self.refinement = refinement
 
     def forward(self, features: Tensor) -> Tensor:
         if (current := get_current_pass()) is None or (clean := current.exchange_clean_features(features)) is None:
             return features
-        weight = broadcast_rows(current.get_bound(self.refinement).weight, features.ndim)
+        weight = broadcast_rows(self.get_bound().weight, features.ndim)
         return clean.lerp(features, torch.as_tensor(weight).to(features.dtype))
 
 
@@ -115,15 +111,11 @@ class GradientBlur(Refinement):
         return append_layers(model, {name: _BlurLayer(self) for name in names})
 
 
-class _BlurLayer(PassLayer):
-    def __init__(self, refinement: GradientBlur) -> None:
-        super().__init__()
-        self.refinement = refinement
-
+class _BlurLayer(RefinementLayer[GradientBlur]):
     def forward(self, features: Tensor) -> Tensor:
         if not features.requires_grad:
             return features
-        return _BlurFunction.apply(features, broadcast_rows(get_current_values(self.refinement).strength, 4))
+        return _BlurFunction.apply(features, broadcast_rows(self.get_bound().strength, 4))
 
 
 class _BlurFunction(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dpo_lightning.core.component import BindContext, Range, broadcast_rows
 from dpo_lightning.core.forward import ForwardPass, get_current_pass, get_hooks
 from dpo_lightning.core.pixels import to_unit_range
-from dpo_lightning.core.refinements.base import Refinement
+from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.scaling import Scaling, ScalingLayer
 from dpo_lightning.core.refinements.trial import Trial, append_layers, run_trial
 from dpo_lightning.exceptions import InputError, validate_integer
@@ -148,12 +148,12 @@ def _draw_layers(current: ForwardPass, bound: CFM) -> dict[int, _LayerDraws]:
     return dict(zip(features, map(_LayerDraws, features.values(), is_mixed, partners, ratios), strict=True))
 
 
-class _Mixup(ScalingLayer):
+class _Mixup(RefinementLayer[CFM], ScalingLayer):
     """Layer number `index` of the model whose layers share `model_key`."""
 
     def __init__(self, refinement: CFM, model_key: _ModelKey, index: int, channel_dim: int) -> None:
-        super().__init__()
-        self.refinement, self.model_key, self.index, self.channel_dim = refinement, model_key, index, channel_dim
+        super().__init__(refinement)
+        self.model_key, self.index, self.channel_dim = model_key, index, channel_dim
 
     def create_scaling(self) -> Scaling | None:
         if (recorded := _recorded_features.get()) is not None:
@@ -161,7 +161,7 @@ class _Mixup(ScalingLayer):
             return _Recording(1.0, features=features, index=self.index, channel_dim=self.channel_dim)
         if (current := get_current_pass()) is None:
             return None
-        draws = current.compute_once(self.model_key, lambda: _draw_layers(current, current.get_bound(self.refinement)))
+        draws = current.compute_once(self.model_key, lambda: _draw_layers(current, self.get_bound()))
         clean, is_mixed, partner, ratios = draws[self.index]
         if current.copies.has_static_shapes:
             rows, ratios = None, ratios * is_mixed[:, None]

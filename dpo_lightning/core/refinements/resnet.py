@@ -11,16 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from dpo_lightning.core.component import Range
-from dpo_lightning.core.forward import (
-    PassLayer,
-    get_current_pass,
-    get_current_values,
-    get_hooks,
-    list_layers,
-    multiply_rows,
-    unwrap_layer,
-)
-from dpo_lightning.core.refinements.base import Refinement
+from dpo_lightning.core.forward import PassLayer, get_current_pass, get_hooks, list_layers, multiply_rows, unwrap_layer
+from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.resnet_blocks import ResidualBlock, convert_blocks
 from dpo_lightning.core.refinements.scaling import Scaling, ScalingLayer
 from dpo_lightning.core.refinements.trial import run_trial
@@ -106,14 +98,13 @@ class _SmoothReluFunction(torch.autograd.Function):
         return torch.ops.aten.silu_backward(gradient, *ctx.saved_tensors)
 
 
-class _SmoothMaxPool(PassLayer):
+class _SmoothMaxPool(RefinementLayer[BPA]):
     def __init__(self, refinement: BPA, pool: nn.MaxPool2d) -> None:
-        super().__init__()
-        self.refinement = refinement
+        super().__init__(refinement)
         self.geometry = [_pair(value) for value in (pool.kernel_size, pool.stride, pool.padding)]
 
     def forward(self, values: Tensor) -> Tensor:
-        return _SmoothMaxPoolFunction.apply(values, get_current_values(self.refinement).temperature, self.geometry)
+        return _SmoothMaxPoolFunction.apply(values, self.get_bound().temperature, self.geometry)
 
 
 class _SmoothMaxPoolFunction(torch.autograd.Function):
@@ -280,12 +271,12 @@ class Ghost(Refinement):
         return len(widths)
 
 
-class _ShortcutErosion(ScalingLayer):
+class _ShortcutErosion(RefinementLayer[Ghost], ScalingLayer):
     """Block number `index`'s factors. A model's layers share one list of `widths`, which identifies their one draw."""
 
     def __init__(self, refinement: Ghost, widths: list[int], index: int) -> None:
-        super().__init__()
-        self.refinement, self.widths, self.index = refinement, widths, index
+        super().__init__(refinement)
+        self.widths, self.index = widths, index
 
     def create_scaling(self) -> Scaling | None:
         if (current := get_current_pass()) is None:
@@ -293,6 +284,6 @@ class _ShortcutErosion(ScalingLayer):
 
         def draw_factors() -> Sequence[Tensor]:
             noise = 2 * current.create_rng("Ghost").uniform(sum(self.widths)) - 1
-            return (1 + current.get_bound(self.refinement).spread * noise)[..., None, None].split(self.widths, 1)
+            return (1 + self.get_bound().spread * noise)[..., None, None].split(self.widths, 1)
 
         return Scaling(current.compute_once(id(self.widths), draw_factors)[self.index])

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from dpo_lightning.core.component import Range, broadcast_rows
-from dpo_lightning.core.forward import get_current_values
-from dpo_lightning.core.refinements.base import Refinement
+from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.scaling import Scaling, ScalingLayer
 from dpo_lightning.core.refinements.trial import Call, Trial, append_layers, compute_dominators, run_trial
 from dpo_lightning.exceptions import InputError
@@ -50,16 +49,16 @@ class SGM(Refinement):
         return append_layers(model, {call.name: _GradientDecay(self, call.shape, len(examples)) for call in calls})
 
 
-class _GradientDecay(ScalingLayer):
+class _GradientDecay(RefinementLayer[SGM], ScalingLayer):
     is_gradient_only = True
 
     def __init__(self, refinement: SGM, shape: Sequence[int], batch_size: int) -> None:
-        super().__init__()
-        self.refinement, self.dimension_count = refinement, len(shape)
+        super().__init__(refinement)
+        self.dimension_count = len(shape)
         self.is_batch_first = shape[0] == batch_size  # Otherwise `get_batch_key` keeps gamma equal within a batch.
 
     def create_scaling(self) -> Scaling:
-        return Scaling(broadcast_rows(get_current_values(self.refinement).gamma, self.dimension_count))
+        return Scaling(broadcast_rows(self.get_bound().gamma, self.dimension_count))
 
 
 def _list_branches(trial: Trial) -> Iterator[list[Call]]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dpo_lightning.core.component import Range
-from dpo_lightning.core.forward import PassLayer, append_layer, get_current_pass, get_current_values
-from dpo_lightning.core.refinements.base import Refinement
+from dpo_lightning.core.forward import PassLayer, append_layer, get_current_pass
+from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.vit_blocks import list_encoders
 from dpo_lightning.exceptions import InputError, validate_integer
 
@@ -79,31 +79,27 @@ def _regularize_scores(gradient: Tensor, scale: Tensor | float) -> Tensor:
     return (gradient * (scale * compute_mask(2))).mul_(compute_mask(3))
 
 
-class _ScoreRegularizer(PassLayer):
+class _ScoreRegularizer(RefinementLayer[TGR]):
     """Directly follows a softmax, and edits the gradient of that softmax's input, which no module sees."""
-
-    def __init__(self, refinement: TGR) -> None:
-        super().__init__()
-        self.refinement = refinement
 
     def forward(self, probabilities: Tensor) -> Tensor:
         if (softmax := probabilities.grad_fn) is not None:
             if not softmax.name().startswith("SoftmaxBackward"):
                 raise InputError(f"TGR needs a softmax before attn_drop, not {softmax.name()}. Remove TGR.")
-            scale = get_current_values(self.refinement).attention_scale
+            scale = self.get_bound().attention_scale
             softmax.register_hook(
                 lambda gradients, _: None if gradients[0] is None else (_regularize_scores(gradients[0], scale),)
             )
         return probabilities
 
 
-class _TokenRegularizer(PassLayer):
+class _TokenRegularizer(RefinementLayer[TGR]):
     def __init__(self, refinement: TGR, scale_name: str) -> None:
-        super().__init__()
-        self.refinement, self.scale_name = refinement, scale_name
+        super().__init__(refinement)
+        self.scale_name = scale_name
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return _TokenFunction.apply(tokens, getattr(get_current_values(self.refinement), self.scale_name))
+        return _TokenFunction.apply(tokens, getattr(self.get_bound(), self.scale_name))
 
 
 class _TokenFunction(torch.autograd.Function):
@@ -169,28 +165,20 @@ class FPR(Refinement):
         return 2 * sum(map(len, encoders))
 
 
-class _AttentionNoise(PassLayer):
-    def __init__(self, refinement: FPR) -> None:
-        super().__init__()
-        self.refinement = refinement
-
+class _AttentionNoise(RefinementLayer[FPR]):
     def forward(self, probabilities: Tensor) -> Tensor:
         if (current := get_current_pass()) is None:
             return probabilities
         noise = current.create_rng("FPR").uniform_noise(*probabilities.shape[1:])
-        factors = (noise * current.get_bound(self.refinement).spread).add_(1)
+        factors = (noise * self.get_bound().spread).add_(1)
         return (probabilities * factors.to(probabilities.dtype)).softmax(-1)
 
 
-class _EmbeddingMomentum(PassLayer):
-    def __init__(self, refinement: FPR) -> None:
-        super().__init__()
-        self.refinement = refinement
-
+class _EmbeddingMomentum(RefinementLayer[FPR]):
     def forward(self, tokens: Tensor) -> Tensor:
         if (current := get_current_pass()) is None:
             return tokens
-        bound = current.get_bound(self.refinement)
+        bound = self.get_bound()
         tokens = bound.scale * tokens
         if current.previous_state:
             tokens = tokens + bound.decay * current.previous_state[len(current.state)]
