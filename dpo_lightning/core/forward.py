@@ -208,6 +208,22 @@ class ModelOutput(NamedTuple):
     features: list[Tensor]
 
 
+class _EditGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, edit: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.edit = edit
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.edit(gradient), None
+
+
+def edit_gradient(values: Tensor, edit: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return a view of `values` whose gradient passes through `edit`. Autograd forbids writing to that view."""
+    return _EditGradient.apply(values, edit)
+
+
 class _ScaleGradients(torch.autograd.Function):
     """The identity. Its backward pass scales each row to `LOSS_SCALE`, and appends the factors, (B,), to `scales`."""
 

@@ -1,15 +1,15 @@
 """Refinements at the boundaries between a network's blocks, through which all of the gradient flows."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpo_lightning.core.component import Range, broadcast_rows
-from dpo_lightning.core.forward import get_current_pass
+from dpo_lightning.core.forward import edit_gradient, get_current_pass
 from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.trial import Call, Trial, append_layers, compute_dominators, run_trial
 from dpo_lightning.exceptions import InputError
@@ -115,18 +115,12 @@ class _BlurLayer(RefinementLayer[GradientBlur]):
     def forward(self, features: Tensor) -> Tensor:
         if not features.requires_grad:
             return features
-        return _BlurFunction.apply(features, broadcast_rows(self.get_bound().strength, 4))
+        edit = partial(_blur_gradient, broadcast_rows(self.get_bound().strength, 4))
+        return edit_gradient(features, edit).clone()  # The next layer may work in place.
 
 
-class _BlurFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, strength: Tensor | float) -> Tensor:
-        ctx.strength = strength
-        return features.clone()  # The next layer may work in place, which autograd forbids on a custom function's view.
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        taps = 0.5 - 0.25 * torch.arange(-1, 2, device=gradient.device, dtype=gradient.dtype).abs()
-        kernel = taps.outer(taps).expand(gradient.shape[1], 1, 3, 3)
-        blurred = F.conv2d(gradient, kernel, padding=1, groups=len(kernel))
-        return gradient.lerp(blurred, torch.as_tensor(ctx.strength).to(gradient.dtype)), None
+def _blur_gradient(strength: Tensor | float, gradient: Tensor) -> Tensor:
+    taps = 0.5 - 0.25 * torch.arange(-1, 2, device=gradient.device, dtype=gradient.dtype).abs()
+    kernel = taps.outer(taps).expand(gradient.shape[1], 1, 3, 3)
+    blurred = F.conv2d(gradient, kernel, padding=1, groups=len(kernel))
+    return gradient.lerp(blurred, torch.as_tensor(strength).to(gradient.dtype))

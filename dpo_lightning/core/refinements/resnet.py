@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,7 +12,15 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from dpo_lightning.core.component import Range
-from dpo_lightning.core.forward import PassLayer, get_current_pass, get_hooks, list_layers, multiply_rows, unwrap_layer
+from dpo_lightning.core.forward import (
+    PassLayer,
+    edit_gradient,
+    get_current_pass,
+    get_hooks,
+    list_layers,
+    multiply_rows,
+    unwrap_layer,
+)
 from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.resnet_blocks import ResidualBlock, convert_blocks
 from dpo_lightning.core.refinements.scaling import Scaling, ScalingLayer
@@ -168,41 +177,46 @@ class LinBP(_ReluRefinement):
         return len(blocks)
 
 
-@dataclass
+def _compute_row_norms(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values, dim=(1, 2, 3), dtype=torch.promote_types(values.dtype, torch.float32))
+
+
 class _BranchState:
     """What the backward passes of one call of a branch share."""
 
-    is_linear: bool = True
+    is_linear = True
     true_norms: Tensor | None = None
+
+    def measure_gradient(self, outputs: Tensor, inputs: Tensor, gradient: Tensor) -> Tensor:
+        """Store the norms of the gradient of `inputs` under the true derivative, and return `gradient` unchanged."""
+        self.is_linear = False
+        (true_gradient,) = torch.autograd.grad(outputs, inputs, gradient, retain_graph=True)
+        self.is_linear, self.true_norms = True, _compute_row_norms(true_gradient)
+        return gradient
+
+    def rescale_gradient(self, gradient: Tensor) -> Tensor:
+        """Scale each row of the branch's input gradient to its true norm."""
+        if self.true_norms is None:  # A feature loss ended the pass inside the branch.
+            return gradient
+        norms = _compute_row_norms(gradient)
+        return multiply_rows(gradient, torch.where(norms > 0, self.true_norms / norms, 0).to(gradient.dtype))
 
 
 _BranchContext = tuple[Tensor, _BranchState]
 """The branch's input, and its state."""
 
 
-def _compute_row_norms(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values, dim=(1, 2, 3), dtype=torch.promote_types(values.dtype, torch.float32))
-
-
 class _BranchEntry(PassLayer):
     def forward(self, values: Tensor) -> tuple[Tensor, _BranchContext]:
-        values = _RescaleFunction.apply(values, state := _BranchState())
-        return values, (values, state)
+        state = _BranchState()
+        inputs = edit_gradient(values, state.rescale_gradient)
+        return inputs, (inputs, state)
 
 
-class _RescaleFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, state: _BranchState) -> Tensor:
-        ctx.state = state
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if ctx.state.true_norms is None:  # A feature loss ended the pass inside the branch.
-            return gradient, None
-        norms = _compute_row_norms(gradient)
-        factors = torch.where(norms > 0, ctx.state.true_norms / norms, 0)
-        return multiply_rows(gradient, factors.to(gradient.dtype)), None
+class _BranchExit(PassLayer):
+    def forward(self, outputs: Tensor, context: _BranchContext) -> Tensor:
+        inputs, state = context
+        return edit_gradient(outputs, partial(state.measure_gradient, outputs, inputs))
 
 
 class _LinearRelu(PassLayer):
@@ -222,29 +236,6 @@ class _LinearReluFunction(torch.autograd.Function):
         if ctx.state.is_linear:
             return gradient, None
         return torch.ops.aten.threshold_backward(gradient, *ctx.saved_tensors, 0), None
-
-
-class _BranchExit(PassLayer):
-    def forward(self, values: Tensor, context: _BranchContext) -> Tensor:
-        return _MeasureFunction.apply(values, context)
-
-
-class _MeasureFunction(torch.autograd.Function):
-    """The identity. Its backward pass first measures the branch's input gradient with the true derivative."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, context: _BranchContext) -> Tensor:
-        ctx.save_for_backward(values, context[0])
-        ctx.state = context[1]
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        outputs, inputs = ctx.saved_tensors
-        ctx.state.is_linear = False
-        (true_gradient,) = torch.autograd.grad(outputs, inputs, gradient, retain_graph=True)
-        ctx.state.is_linear, ctx.state.true_norms = True, _compute_row_norms(true_gradient)
-        return gradient, None
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from dpo_lightning.core.component import Range
-from dpo_lightning.core.forward import PassLayer, append_layer, get_current_pass
+from dpo_lightning.core.forward import PassLayer, append_layer, edit_gradient, get_current_pass
 from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.vit_blocks import list_encoders
 from dpo_lightning.exceptions import InputError, validate_integer
@@ -99,20 +98,13 @@ class _TokenRegularizer(RefinementLayer[TGR]):
         self.scale_name = scale_name
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return _TokenFunction.apply(tokens, getattr(self.get_bound(), self.scale_name))
+        return edit_gradient(tokens, partial(_regularize_tokens, getattr(self.get_bound(), self.scale_name)))
 
 
-class _TokenFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, scale: Tensor | float) -> Tensor:
-        ctx.scale = scale
-        return tokens.view_as(tokens)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        # In-place comparisons give masks in the gradient's dtype. On a CPU, boolean masks are several times slower.
-        below, above = (gradient - extreme(1, keepdim=True) for extreme in (gradient.amax, gradient.amin))
-        return below.ne_(0).mul_(above.ne_(0)).mul_(gradient).mul_(ctx.scale), None
+def _regularize_tokens(scale: Tensor | float, gradient: Tensor) -> Tensor:
+    # In-place comparisons give masks in the gradient's dtype. On a CPU, boolean masks are several times slower.
+    below, above = (gradient - extreme(1, keepdim=True) for extreme in (gradient.amax, gradient.amin))
+    return below.ne_(0).mul_(above.ne_(0)).mul_(gradient).mul_(scale)
 
 
 @dataclass(frozen=True)
