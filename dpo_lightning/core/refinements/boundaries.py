@@ -23,11 +23,11 @@ def _list_boundaries(trial: Trial) -> list[tuple[Call, float]]:
     """
     if not trial.parents:
         return []
-    dominators = compute_dominators(trial.parents, trial.parents, trial.bits)[next(reversed(trial.parents))]
+    dominators = compute_dominators(trial.parents, trial.parents)[next(reversed(trial.parents))]
     boundaries, layer_count = {}, 0
     for call in trial.calls:
         layer_count += isinstance(call.module, nn.Conv2d | nn.Linear)
-        if layer_count and trial.bits[call.node] & dominators:
+        if layer_count and call.node in dominators:
             boundaries[layer_count, call.shape] = call
     return [(call, count / layer_count) for (count, _), call in boundaries.items()]
 

@@ -63,21 +63,19 @@ class _GradientDecay(RefinementLayer[SGM], ScalingLayer):
 
 def _list_branches(trial: Trial) -> Iterator[list[Call]]:
     """For each sum x + f(x), yield the calls whose output carries all of f's gradient, and no other."""
-    bits = trial.bits
-    dominators = compute_dominators(trial.parents, trial.parents, bits)
-    postdominators = compute_dominators(reversed(trial.parents), trial.consumers, bits)
+    dominators = compute_dominators(trial.parents, trial.parents)
+    postdominators = compute_dominators(reversed(trial.parents), trial.consumers)
     for total, terms in trial.parents.items():
         if total.name() != "AddBackward0" or len(terms) != 2:
             continue
         for shortcut, branch in (terms, terms[::-1]):
-            while _IDENTITY_NODE.fullmatch(shortcut.name()) and not bits[shortcut] & dominators[branch]:
+            while _IDENTITY_NODE.fullmatch(shortcut.name()) and shortcut not in dominators[branch]:
                 shortcut = trial.parents[shortcut][0]
-            if bits[shortcut] & dominators[branch]:
-                inside = dominators[branch] & ~dominators[shortcut]
-                calls = [
-                    call for call in trial.calls if bits[call.node] & inside and bits[total] & postdominators[call.node]
-                ]
-                if calls:
+            if shortcut in dominators[branch]:
+                inside = dominators[branch] - dominators[shortcut]
+                if calls := [
+                    call for call in trial.calls if call.node in inside and total in postdominators[call.node]
+                ]:
                     yield calls
 
 

@@ -1,10 +1,9 @@
 """A trial pass that shows how a model's modules are connected, whatever its Python code does."""
 
-import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial, reduce
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -40,13 +39,11 @@ class Trial(NamedTuple):
         calls: The calls of the modules that ran exactly once, in the order in which they returned.
         parents: The nodes whose outputs each autograd node reads. The keys are in topological order.
         consumers: The inverse of `parents`.
-        bits: A distinct power of 2 for each node, so that an integer represents a set of nodes.
     """
 
     calls: list[Call]
     parents: dict[Node, list[Node]]
     consumers: dict[Node, list[Node]]
-    bits: dict[Node, int]
 
 
 @torch.enable_grad()
@@ -76,18 +73,14 @@ def run_trial(model: nn.Module, examples: Tensor) -> Trial:
         for parent in node_parents:
             consumers[parent].append(node)
     single_calls = [call for call in calls if counts[call.module] == 1 and call.node in parents]
-    return Trial(single_calls, parents, consumers, {node: 1 << index for index, node in enumerate(parents)})
+    return Trial(single_calls, parents, consumers)
 
 
-def compute_dominators(
-    nodes: Iterable[Node], predecessors: Mapping[Node, list[Node]], bits: Mapping[Node, int]
-) -> dict[Node, int]:
-    """For `nodes` in topological order, return the nodes that lie on every path to each, as a union of `bits`."""
-    dominators: dict[Node, int] = {}
+def compute_dominators(nodes: Iterable[Node], predecessors: Mapping[Node, list[Node]]) -> dict[Node, set[Node]]:
+    """For `nodes` in topological order, return the nodes that lie on every path to each, itself included."""
+    dominators: dict[Node, set[Node]] = {}
     for node in nodes:
-        dominators[node] = bits[node] | reduce(
-            operator.and_, [dominators[other] for other in predecessors[node]] or [0]
-        )
+        dominators[node] = {node} | set.intersection(*[dominators[other] for other in predecessors[node]] or [set()])
     return dominators
 
 
