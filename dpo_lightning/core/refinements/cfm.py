@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,14 +22,10 @@ SIDE_DIVISOR = 4
 
 _Features = dict[int, Tensor]
 """One model's clean outputs by layer index, each as (pool size, ..., channels)."""
-
-
-class _ModelKey(NamedTuple):
-    """Identifies one refined model, and by `members` the CFM that refined it."""
-
-    members: Sequence[int] | None
-    token: object
-
+_ModelKey = tuple[Sequence[int] | None, object]
+"""The `members` of the CFM that refined a model, and a token that identifies that model."""
+_LayerDraws = tuple[Tensor, Tensor, Tensor, Tensor]
+"""A layer's clean features. Then for each row: whether it is mixed, its partner's index in them, and its ratios."""
 
 _recorded_features: ContextVar[dict[_ModelKey, _Features] | None] = ContextVar("recorded_features", default=None)
 
@@ -63,7 +59,7 @@ class CFM(Refinement):
         validate_integer("CFM's pool_size", self.pool_size, maximum=MAX_POOL_SIZE)
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
-        model_key, layers = _ModelKey(self.members, object()), _list_mixed_layers(run_trial(model, examples), examples)
+        model_key, layers = (self.members, object()), _list_mixed_layers(run_trial(model, examples), examples)
         return append_layers(
             model, {name: _Mixup(self, model_key, index, dim) for index, (name, dim) in enumerate(layers)}
         )
@@ -79,8 +75,8 @@ class CFM(Refinement):
         finally:
             _recorded_features.reset(token)
         # Acceleration may change the order in which layers run, which must not change their draws.
-        members = [dict(sorted(member.items())) for key, member in features.items() if key.members == self.members]
-        return super().get_bindings(context) | {"clean_features": members}
+        models = [dict(sorted(layers.items())) for (members, _), layers in features.items() if members == self.members]
+        return super().get_bindings(context) | {"clean_features": models}
 
 
 def _list_mixed_layers(trial: Trial, examples: Tensor) -> Iterator[tuple[str, int]]:
@@ -129,15 +125,6 @@ class _Mixing(Scaling):
         return super().compute_output(values, in_place)
 
 
-class _LayerDraws(NamedTuple):
-    """A layer's clean `features`, and for each row `is_mixed`, the index of its `partner` in them, and `ratios`."""
-
-    features: Tensor
-    is_mixed: Tensor
-    partner: Tensor
-    ratios: Tensor
-
-
 def _draw_layers(current: ForwardPass, bound: CFM) -> dict[int, _LayerDraws]:
     """Draw for all layers of the next member at once. Separate draws would cost more than the mixing."""
     features: _Features = next(current.compute_once((CFM, bound.members), lambda: iter(vars(bound)["clean_features"])))
@@ -145,7 +132,7 @@ def _draw_layers(current: ForwardPass, bound: CFM) -> dict[int, _LayerDraws]:
     is_mixed = (rng.uniform(len(widths)) < broadcast_rows(bound.probability, 2)).unbind(1)
     partners = rng.integers(len(next(iter(features.values()))), len(widths)).unbind(1)
     ratios = (rng.uniform(sum(widths)) * broadcast_rows(bound.max_ratio, 2)).split(widths, 1)
-    return dict(zip(features, map(_LayerDraws, features.values(), is_mixed, partners, ratios), strict=True))
+    return dict(zip(features, zip(features.values(), is_mixed, partners, ratios, strict=True), strict=True))
 
 
 class _Mixup(RefinementLayer[CFM], ScalingLayer):

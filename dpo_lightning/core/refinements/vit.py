@@ -62,7 +62,7 @@ class TGR(Refinement):
         blocks = list(chain(*list_encoders(model, "TGR")))
         for block in blocks:
             block.expose_probabilities().insert(0, _ScoreRegularizer(self))
-            block.append_to_qkv(_TokenRegularizer(self, "qkv_scale"))
+            append_layer(block.attention, "qkv", _TokenRegularizer(self, "qkv_scale"))
             append_layer(block.module, "mlp", _TokenRegularizer(self, "mlp_scale"))
         return 3 * len(blocks)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpo_lightning.core.forward import append_layer, list_layers, unwrap_layer
+from dpo_lightning.core.forward import list_layers, unwrap_layer
 from dpo_lightning.exceptions import InputError
 
 _BLOCK_CHILDREN = {
@@ -37,7 +37,7 @@ class TransformerBlock(NamedTuple):
 
     Attributes:
         module: The block. It has a child `mlp`.
-        attention: Its attention layer.
+        attention: Its attention layer. After `expose_probabilities`, its child `qkv` returns (B, tokens, 3 × width).
         output_name: The child whose output is the attention branch's.
     """
 
@@ -56,11 +56,6 @@ class TransformerBlock(NamedTuple):
             attention.attn_drop = _ProbabilityLayers(attention.attn_drop)
         layers: nn.Sequential = attention.attn_drop
         return layers
-
-    def append_to_qkv(self, layer: nn.Module) -> None:
-        """Apply `layer` to the queries, keys and values, as one tensor (B, tokens, 3 × width)."""
-        self.expose_probabilities()
-        append_layer(self.attention, "qkv", layer)
 
 
 def _match_block(module: Any) -> TransformerBlock | None:
