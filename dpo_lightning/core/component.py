@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import register_pytree_node
 
 from dpo_lightning.core.pool import ResidentPool
-from dpo_lightning.exceptions import InputError
+from dpo_lightning.exceptions import InputError, validate_integer
 
 
 def register_tree_node[Class: type](cls: Class) -> Class:
@@ -122,6 +122,8 @@ class Component:
     """
 
     ranges: ClassVar[Mapping[str, Range]] = {}
+    _integer_limits: ClassVar[Mapping[str, tuple[int, int | None]]] = {}
+    """The minimum and maximum of each integer parameter that no search varies."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -130,6 +132,8 @@ class Component:
     def __post_init__(self) -> None:
         for name, value_range in self.ranges.items():
             value_range.validate_value(f"{type(self).__name__}'s {name}", getattr(self, name))
+        for name, limits in self._integer_limits.items():
+            validate_integer(f"{type(self).__name__}'s {name}", getattr(self, name), *limits)
         for name, item in getattr(self, "__dataclass_fields__", {}).items():
             if get_origin(item.type) is Literal and (value := getattr(self, name)) not in get_args(item.type):
                 choices = " or ".join(map(str, get_args(item.type)))

@@ -14,7 +14,6 @@ from dpo_lightning.core.copies import CopyBatch
 from dpo_lightning.core.forward import ModelOutput, multiply_rows
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.losses import CleanBatch, Loss, ModelRunner
-from dpo_lightning.exceptions import validate_integer
 
 MAX_SAMPLES = 1000
 
@@ -50,10 +49,7 @@ class WeightedFeatureLoss(FeatureLoss):
     """
 
     samples: int = 30
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        validate_integer(f"{type(self).__name__}'s samples", self.samples, maximum=MAX_SAMPLES)
+    _integer_limits = {"samples": (1, MAX_SAMPLES)}
 
     @property
     def setup_passes(self) -> int:

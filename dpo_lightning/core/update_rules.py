@@ -10,9 +10,6 @@ from torch import Tensor
 from dpo_lightning.core.component import Component, Range
 from dpo_lightning.core.norms import IMAGE_DIMS
 from dpo_lightning.core.rng import BatchRng
-from dpo_lightning.exceptions import validate_integer
-
-MAX_SAMPLES = 1000
 
 
 class StepContext(NamedTuple):
@@ -117,10 +114,7 @@ class NeighborhoodRule(UpdateRule):
 
     radius: float
     samples: int = 20
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        validate_integer(f"{type(self).__name__}'s samples", self.samples, maximum=MAX_SAMPLES)
+    _integer_limits = {"samples": (1, 1000)}
 
     def compute_mean(self, images: Tensor, step: StepContext, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the mean of `function` over the random points around `images`."""

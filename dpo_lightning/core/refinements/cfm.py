@@ -14,9 +14,8 @@ from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.scaling import Scaling, ScalingLayer
 from dpo_lightning.core.refinements.trial import Trial, append_layers, run_trial
-from dpo_lightning.exceptions import InputError, validate_integer
+from dpo_lightning.exceptions import InputError
 
-MAX_POOL_SIZE = 256
 SIDE_DIVISOR = 4
 """A convolution takes part if its output's side is at most the network input's side divided by this."""
 
@@ -53,10 +52,7 @@ class CFM(Refinement):
         "probability": Range(0.0, 0.3, 0.05, limits=(0, 1), tensor="row"),
         "max_ratio": Range(0.25, 1.0, 0.25, limits=(0, 1), tensor="row"),
     }
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        validate_integer("CFM's pool_size", self.pool_size, maximum=MAX_POOL_SIZE)
+    _integer_limits = {"pool_size": (1, 256)}
 
     def refine_model(self, model: nn.Module, examples: Tensor) -> int:
         model_key, layers = (self.members, object()), _list_mixed_layers(run_trial(model, examples), examples)

@@ -25,7 +25,7 @@ from dpo_lightning.core.refinements.base import Refinement, RefinementLayer
 from dpo_lightning.core.refinements.resnet_blocks import ResidualBlock, convert_blocks
 from dpo_lightning.core.refinements.scaling import Scaling, ScalingLayer
 from dpo_lightning.core.refinements.trial import run_trial
-from dpo_lightning.exceptions import InputError, validate_integer
+from dpo_lightning.exceptions import InputError
 
 MIN_EXPONENT = -30.0
 """Smaller softmax terms are below float32's resolution, and subnormal ones are slow on a CPU."""
@@ -38,10 +38,7 @@ class _ReluRefinement(Refinement):
     first_stage: int = 3
     first_block: int = 1
     ranges = {"first_stage": Range(1, 4, 1, limits=(1, 100), stronger="lower")}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        validate_integer(f"{type(self).__name__}'s first_block", self.first_block, minimum=0)
+    _integer_limits = {"first_block": (0, None)}
 
     def list_relus(self, model: nn.Module) -> list[tuple[ResidualBlock, dict[str, str]]]:
         """Return each block, with a map from its children that are ReLUs to their current names."""
