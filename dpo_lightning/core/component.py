@@ -187,7 +187,8 @@ class Component:
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         """Return the attributes that `bind` sets. It runs once for each batch, on the host.
 
-        By default, these are the tunable floats and the `tensor_fields` as scalar tensors.
+        By default, these are the tunable floats and the `tensor_fields` as scalar tensors. Annotate any other as a
+        `ClassVar`, so that it is no field of the dataclass.
         """
         floats = {name: float(getattr(self, name)) for name, bounds in self.ranges.items() if not bounds.is_integer}
         values = {name: getattr(self, name) for name in self.tensor_fields} | floats

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +18,9 @@ from dpo_lightning.exceptions import InputError
 class BlockTransform(BatchTransform):
     """The base of transforms that cut each axis into `blocks` pieces."""
 
-    if TYPE_CHECKING:
-        blocks: int
-        block_mask: Tensor
-        """Within a step: whether each of the slots for a piece is in use, (capacity,)."""
+    blocks: int
+    block_mask: ClassVar[Tensor]
+    """Within a step: whether each of the slots for a piece is in use, (capacity,)."""
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         """Add `block_mask`, after checking that each block gets at least one pixel."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -167,8 +167,7 @@ class OneOf(Combination):
     share: float | None = None
     ranges = {"share": Range(0.0, 1.0, 0.25, limits=(0, 1))}
 
-    if TYPE_CHECKING:
-        max_probabilities: Sequence[float] = ()
+    max_probabilities: ClassVar[Sequence[float]]
 
     def __post_init__(self) -> None:
         super().__post_init__()

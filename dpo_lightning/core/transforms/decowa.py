@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -57,11 +57,10 @@ class DeCoWA(BatchTransform):
     ranges = {"spread": Range(0.4, 3.2, 0.4), "mesh": Range(3, 5, 1, limits=(3, 16), tensor="scalar")}
     passes = 2
 
-    if TYPE_CHECKING:
-        identity_grid: Tensor = torch.empty(0)
-        """Within a step: each pixel's (x, y), (H·W, 2)."""
-        spline_weights: Tensor = torch.empty(0)
-        """Within a step: each pixel's offset per unit offset of each interior control point, (H·W, points)."""
+    identity_grid: ClassVar[Tensor]
+    """Within a step: each pixel's (x, y), (H·W, 2)."""
+    spline_weights: ClassVar[Tensor]
+    """Within a step: each pixel's offset per unit offset of each interior control point, (H·W, points)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -54,9 +54,8 @@ class Admix(BatchTransform):
     ranges = {"strength": Range(0.1, 0.5, 0.02, limits=(0, 1))}
     copies = 15
 
-    if TYPE_CHECKING:
-        partners: Tensor = torch.empty(0)
-        """Within a step: the data set's clean images, uint8, (P, 3, H, W)."""
+    partners: ClassVar[Tensor]
+    """Within a step: the data set's clean images, uint8, (P, 3, H, W)."""
 
     def prepare(self, pool: ImagePool) -> None:
         if len(pool.sorted_ids) < 2:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,9 +100,8 @@ class OPS(BatchTransform):
     ranges = {"beta": Range(0.5, 4.0, 0.5), "length": Range(1, 6, 1, limits=(1, 32), tensor="scalar")}
     copies = 901
 
-    if TYPE_CHECKING:
-        stage_count: int = 0
-        operator_table: Tensor = torch.empty(0)
+    stage_count: ClassVar[int]
+    operator_table: ClassVar[Tensor]
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         table = context.to_tensor([list(map(float, operator)) for operator in PIXEL_OPERATORS])

@@ -1,7 +1,7 @@
 """PatchOut: apply the perturbation to random patches only."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,9 +31,8 @@ class PatchOut(BatchTransform):
     ranges = {"patches": Range(40, 190, 30, limits=(1, GRID_SIDE**2), stronger="lower", tensor="scalar")}
     copies = 1
 
-    if TYPE_CHECKING:
-        clean_pixels: Tensor = torch.empty(0)
-        """Within a step: the data set's clean images, uint8, (P, 3, H, W)."""
+    clean_pixels: ClassVar[Tensor]
+    """Within a step: the data set's clean images, uint8, (P, 3, H, W)."""
 
     def get_bindings(self, context: BindContext) -> dict[str, Any]:
         if (limit := len(context.pool.indices)) < (count := len(context.pool.sorted_ids)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -117,8 +117,7 @@ class STM(BatchTransform):
     weights: str | None = None
     ranges = {"beta": Range(1.2, 4.0, 0.4)}
 
-    if TYPE_CHECKING:
-        style_model: StyleModel = _load_style_model(None)
+    style_model: ClassVar[StyleModel]
 
     @property
     def checksum(self) -> str:
