@@ -51,7 +51,8 @@ class Problem(NamedTuple):
             margins = self.get_margins(tuple(point.values()))[:, indices]
             return CandidateScores(margins > 0, margins)
 
-        return TrialCache(compute_objective, np.random.default_rng(seed).permutation(self.image_count).tolist())
+        order = np.random.default_rng(seed).permutation(self.image_count).tolist()
+        return TrialCache(lambda jobs: [compute_objective(*job) for job in jobs], order)
 
     def create_search(self, method, **options):
         axes = [Axis(str(number), tuple(range(size))) for number, size in enumerate(self.sizes)]

@@ -18,6 +18,7 @@ from dpo_lightning.core.pool import MemoryPool, ResidentPool
 from dpo_lightning.core.transforms import ImageTransform, Range, stm
 from dpo_lightning.core.transforms.style_network import StyleNetwork
 from dpo_lightning.models.classifier import Classifier
+from dpo_lightning.tuning import TrialCache
 
 EPSILON = 16 / 255
 
@@ -73,6 +74,11 @@ def with_grid_values(component, index):
     if isinstance(component, t.Chain | t.OneOf):
         values["members"] = [with_grid_values(member, index) for member in component.members]
     return component.with_values(values)
+
+
+def create_trial_cache(compute_scores, order):
+    """Create a cache whose objective calls `compute_scores(point, indices)` for each job."""
+    return TrialCache(lambda jobs: [compute_scores(*job) for job in jobs], order)
 
 
 def get_row(draws, index):

@@ -150,7 +150,7 @@ def _run_search(
 
         # Shuffle by ID and seed, so that the order of the files and classes cannot bias a search.
         order = sorted(context.indices, key=lambda i: create_rng(base.seed, context.images.ids[i], "order").random())
-        trial_cache = TrialCache(lambda *job: score_jobs([Job(*job)])[0], order, batch_objective=score_jobs)
+        trial_cache = TrialCache(score_jobs, order)
         return searcher(trial_cache, context.distributed.run_on_rank_zero), trial_cache
 
 

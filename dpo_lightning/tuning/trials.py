@@ -1,7 +1,7 @@
 """The cache of a search's trials."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +21,6 @@ class CandidateScores(NamedTuple):
     margin: np.ndarray
 
 
-Objective = Callable[[Point, Sequence[int]], CandidateScores]
-"""Maps a candidate and image indices to the candidate's scores on those images."""
-
-
 class Job(NamedTuple):
     """A candidate, and the indices of the images to score it on."""
 
@@ -32,8 +28,8 @@ class Job(NamedTuple):
     indices: Sequence[int]
 
 
-BatchObjective = Callable[[Sequence[Job]], Sequence[CandidateScores]]
-"""Scores several jobs at once, which lets their images share batches."""
+Objective = Callable[[Sequence[Job]], Sequence[CandidateScores]]
+"""Maps jobs to their scores. It takes several at once, which lets their images share batches."""
 
 
 @dataclass
@@ -50,7 +46,7 @@ class Trial:
     point: Point
     scores: CandidateScores
     indices: list[int]
-    parameters: list[str] = field(default_factory=list)
+    parameters: list[str]
 
     @property
     def images(self) -> int:
@@ -59,18 +55,14 @@ class Trial:
 
 
 class TrialCache:
-    """The trials of one search, which uses either `compute_scores` or `add_jobs`.
+    """The trials of one search.
 
     Args:
-        objective: The function that scores a candidate.
+        objective: The function that scores candidates.
         order: The image indices, in the order in which they are used.
-        batch_objective: The function that scores several candidates. Unset means `objective` for each.
     """
 
-    def __init__(
-        self, objective: Objective, order: Sequence[int], *, batch_objective: BatchObjective | None = None
-    ) -> None:
-        self.batch_objective = batch_objective or (lambda jobs: [objective(*job) for job in jobs])
+    def __init__(self, objective: Objective, order: Sequence[int]) -> None:
         self.objective, self.order = objective, list(order)
         self.trials: dict[frozenset[tuple[str, Any]], Trial] = {}
 
@@ -79,22 +71,19 @@ class TrialCache:
         trial = self.trials.get(frozenset(point.items()))
         return trial.images if trial else 0
 
-    def _add_scores(self, job: Job, scores: CandidateScores) -> Trial:
-        if trial := self.trials.get(key := frozenset(job.point.items())):
-            trial.scores = CandidateScores(*map(np.hstack, zip(trial.scores, scores, strict=True)))
-            trial.indices += job.indices
-        return self.trials.setdefault(key, Trial(job.point, scores, list(job.indices)))
-
     def add_jobs(self, jobs: Sequence[Job], parameters: Sequence[str]) -> None:
         """Score `jobs`, whose pairs of candidate and image are all new, for the search of `parameters`."""
-        for job, scores in zip(jobs, self.batch_objective(jobs), strict=True):
-            self._add_scores(job, scores).parameters = list(parameters)
+        for (point, indices), scores in zip(jobs, self.objective(jobs), strict=True):
+            if trial := self.trials.get(key := frozenset(point.items())):
+                trial.scores = CandidateScores(*map(np.hstack, zip(trial.scores, scores, strict=True)))
+                trial.indices += indices
+            else:
+                self.trials[key] = Trial(point, scores, list(indices), list(parameters))
 
     def compute_scores(self, point: Point, image_count: int, parameter: str) -> CandidateScores:
         """Return the scores of `point` on the first `image_count` images, for the search of `parameter`."""
         if image_count > (cached_count := self.count_scored_images(point)):
-            job = Job(point, self.order[cached_count:image_count])
-            self._add_scores(job, self.objective(*job))
+            self.add_jobs([Job(point, self.order[cached_count:image_count])], [parameter])
         trial = self.trials[frozenset(point.items())]
         if parameter not in trial.parameters:
             trial.parameters.append(parameter)

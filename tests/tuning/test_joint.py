@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from core_utils import create_trial_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import ndtr
 
-from dpo_lightning.tuning import CandidateScores, Search, TrialCache
+from dpo_lightning.tuning import CandidateScores, Search
 from dpo_lightning.tuning.effects import estimate_effects
 from dpo_lightning.tuning.space import Axis
 from dpo_lightning.tuning.surface import Basis, Observations, Surface
@@ -25,7 +26,7 @@ def run_search(axes, compute_margin, seed=0, image_count=100, method="joint", **
         margin = compute_margin(*point.values()) + difficulty[indices] + rng.normal(size=(1, len(indices)))
         return CandidateScores(margin > 0, margin)
 
-    cache = TrialCache(compute_objective, range(image_count))
+    cache = create_trial_cache(compute_objective, range(image_count))
     return Search(method, axes, {axis.name: axis.values[0] for axis in axes}, seed=seed, **options)(cache), cache
 
 
@@ -79,7 +80,7 @@ def test_joint_search_finds_interior_optimum_of_eight_parameters():
 
 
 def test_joint_search_with_equal_scores_returns_values_nearest_to_start():
-    cache = TrialCache(lambda point, indices: CandidateScores(*np.ones((2, 1, len(indices)))), range(20))
+    cache = create_trial_cache(lambda point, indices: CandidateScores(*np.ones((2, 1, len(indices)))), range(20))
     axes = [*create_axes(5), Axis("loss", ("cross_entropy", "logit", "margin"))]
     best = Search("joint", axes, {"x0": 0.7, "loss": "logit"})(cache)
     assert best == {"x0": 0.75, "loss": "logit"}

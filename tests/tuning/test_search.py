@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from core_utils import Gain
+from core_utils import Gain, create_trial_cache
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.transforms import BSR, DEM, TIM, Chain, Noise, Range
 from dpo_lightning.exceptions import InputError
-from dpo_lightning.tuning import CandidateScores, Search, TrialCache
+from dpo_lightning.tuning import CandidateScores, Search
 from dpo_lightning.tuning.space import (
     Axis,
     apply_point,
@@ -34,7 +34,7 @@ def create_exact_cache(curve, calls=None):
         margin = curve(**point) - (np.array(indices)[None] + 0.5) / 1000
         return CandidateScores(margin > 0, margin)
 
-    return TrialCache(compute_objective, range(1000))
+    return create_trial_cache(compute_objective, range(1000))
 
 
 def create_noisy_cache(mean_margins, seed, images=200):
@@ -46,7 +46,7 @@ def create_noisy_cache(mean_margins, seed, images=200):
         margin = margins[GRID.values.index(point["z"])][:, indices]
         return CandidateScores(margin > 0, margin)
 
-    return TrialCache(compute_objective, range(images))
+    return create_trial_cache(compute_objective, range(images))
 
 
 def count_attacks(cache):
@@ -132,7 +132,7 @@ def test_race_on_recorded_tables_has_regret_under_one_point():
 
         rates = 100 * (margins > 0).mean((1, 2))
         for seed in range(100 * (len(margins) == 25)):
-            cache = TrialCache(compute_objective, np.random.default_rng(seed).permutation(200))
+            cache = create_trial_cache(compute_objective, np.random.default_rng(seed).permutation(200))
             regrets.append(rates.max() - rates[GRID.values.index(Search("race", [GRID], {"z": 0})(cache)["z"])])
             assert count_attacks(cache) <= 25 * 200 / 10
     assert len(regrets) == 400
