@@ -23,13 +23,7 @@ from dpo_lightning.core.norms import L2, Linf, Norm, parse_epsilon_factor
 from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.core.pool import ImagePool, ResidentPool
 from dpo_lightning.core.protocol import AttackOutput, BaseAttack, Execution
-from dpo_lightning.core.refinements.base import (
-    Refinement,
-    create_refined_model,
-    get_structure_key,
-    validate_members,
-    validate_refinements,
-)
+from dpo_lightning.core.refinements.base import Refinement, create_refined_model, validate_members, validate_refinements
 from dpo_lightning.core.step import StepInputs, StepState, run_step
 from dpo_lightning.core.transforms.base import Identity, Transform
 from dpo_lightning.core.update_rules import GI, GRA, MEF, PGN, Momentum, Nesterov, UpdateRule, VarianceTuning
@@ -198,7 +192,8 @@ class Attack(BaseAttack):
     @property
     def structure_key(self) -> tuple[Hashable, ...]:
         """Attacks with equal keys can share the result of `refine_model`. It is empty if that changes nothing."""
-        return get_structure_key(self.refinements, self.loss.feature_layers)
+        structures = [(type(item), item.format_init_args(omitted=item.tensor_fields)) for item in self.refinements]
+        return (*structures, *self.loss.feature_layers)
 
     def refine_model[Module: Model](self, model: Module, examples: Tensor) -> Module:
         """Return a copy of `model` with the refinements applied and the loss's layers tapped, if there are any.

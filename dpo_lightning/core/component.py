@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
@@ -159,6 +159,10 @@ class Component:
     def get_init_args(self) -> dict[str, Any]:
         """Return the constructor's arguments, which are stored in attributes of the same names."""
         return {name: getattr(self, name) for name in self.get_defaults()}
+
+    def format_init_args(self, omitted: Collection[str]) -> str:
+        """Format the constructor's arguments except for those in `omitted`, as a key that compares them."""
+        return repr({name: value for name, value in self.get_init_args().items() if name not in omitted})
 
     def get_values(self) -> dict[str, Any]:
         """Return the current value of each tunable parameter."""

@@ -14,12 +14,11 @@ from dpo_lightning.core.step import StepInputs, StepState
 from dpo_lightning.core.transforms.combine import Chain, OneOf
 
 
-def _get_shared_values(component: Component) -> tuple[type, str]:
+def _get_shared_values(component: Any) -> tuple[Any, ...]:
     """Return the parameters of `component` that all rows of a batch must share."""
-    values = component.get_init_args()
     if type(component) in (Chain, OneOf):
-        values["members"] = list(map(_get_shared_values, values["members"]))
-    return type(component), repr({name: value for name, value in values.items() if name not in component.row_fields})
+        return type(component), component.get_values().get("share"), *map(_get_shared_values, component.members)
+    return type(component), component.format_init_args(omitted=component.row_fields)
 
 
 def _has_row_scalars(attack: Attack) -> bool:

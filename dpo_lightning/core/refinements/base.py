@@ -1,7 +1,7 @@
 """The interface of a refinement, and the construction of a refined model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import combinations
@@ -115,18 +115,6 @@ def validate_members(refinements: Sequence[Refinement], member_count: int) -> No
                 f"{type(refinement).__name__}'s members has the index {index}, but the surrogate's last index is "
                 f"{member_count - 1}. Count the models of --model.surrogate from 0."
             )
-
-
-def get_structure_key(refinements: Sequence[Refinement], feature_layers: Sequence[str]) -> tuple[Hashable, ...]:
-    """Return what determines the refined model. It is empty if the model needs no change."""
-    structures = (
-        (
-            type(item),
-            repr({name: value for name, value in item.get_init_args().items() if name not in item.tensor_fields}),
-        )
-        for item in refinements
-    )
-    return (*structures, *feature_layers)
 
 
 def _add_feature_taps(model: nn.Module, layer_name: str) -> None:
