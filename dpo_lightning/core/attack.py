@@ -104,10 +104,8 @@ class Attack(BaseAttack):
     def _resolve_components(self) -> None:
         if not isinstance(self.transform, Transform):
             raise InputError(f"transform must be a Transform object, such as BSR(), not {self.transform!r}.")
-        options: dict[str, tuple[type[Component], Sequence[type[Component]]]] = {
-            "loss": (Loss, LOSSES), "update_rule": (UpdateRule, UPDATE_RULES), "norm": (Norm, NORMS),
-        }  # fmt: skip
-        for name, (base, classes) in options.items():
+        options = [("loss", Loss, LOSSES), ("update_rule", UpdateRule, UPDATE_RULES), ("norm", Norm, NORMS)]
+        for name, base, classes in options:
             object.__setattr__(self, name, resolve_component(name, getattr(self, name), base, classes))
         validate_refinements(self.refinements)
         object.__setattr__(self, "refinements", tuple(self.refinements))

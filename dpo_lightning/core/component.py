@@ -229,9 +229,7 @@ def find_class[Class: type](name: str, classes: Iterable[Class]) -> Class | None
     return next((cls for cls in classes if cls.__name__.lower() == name.replace("_", "").lower()), None)
 
 
-def resolve_component[Base: Component](
-    name: str, value: object, base: type[Base], classes: Sequence[type[Base]] = ()
-) -> Base:
+def resolve_component[Base: Component](name: str, value: object, base: type[Base], classes: Sequence[type]) -> Base:
     """Return `value` if it is a `base`, or the default instance of the class in `classes` that it names.
 
     Raises:
@@ -241,8 +239,8 @@ def resolve_component[Base: Component](
         return value
     if isinstance(value, str) and (cls := find_class(value, classes)):
         return cls()
-    names = f", or one of {', '.join(map(get_short_name, classes))}" if classes else ""
-    raise InputError(f"{name} must be a {base.__name__} object{names}, not {value!r}.")
+    names = ", ".join(map(get_short_name, classes))
+    raise InputError(f"{name} must be a {base.__name__} object, or one of {names}, not {value!r}.")
 
 
 def get_short_name(cls: type) -> str:

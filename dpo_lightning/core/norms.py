@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpo_lightning.core.component import Component
-from dpo_lightning.core.pixels import format_fraction, parse_epsilon_levels, parse_fraction
+from dpo_lightning.core.pixels import parse_epsilon_levels, parse_fraction
 from dpo_lightning.exceptions import InputError
 
 IMAGE_DIMS = (1, 2, 3)
@@ -94,7 +94,7 @@ class Linf(Norm):
         return parse_epsilon_levels(value) / 255
 
     def format_distance(self, value: float) -> str:
-        return format_fraction(value)
+        return f"{value * 255:.7g}/255"
 
     def get_element_size(self, distance: float, element_count: int) -> float:
         return distance

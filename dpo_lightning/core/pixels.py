@@ -72,11 +72,6 @@ def parse_fraction(name: str, value: float | str, maximum: float = 1) -> float:
     return number
 
 
-def format_fraction(value: float) -> str:
-    """Format a pixel distance as `levels/255`, which `parse_fraction` reads back."""
-    return f"{value * 255:.7g}/255"
-
-
 def parse_epsilon_levels(epsilon: float | str) -> int:
     """Return the number of whole 8-bit levels within an L∞ budget.
 

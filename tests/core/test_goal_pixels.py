@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from dpo_lightning.core.forward import ModelOutput
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.losses import Logit
+from dpo_lightning.core.norms import Linf
 from dpo_lightning.core.pixels import (
-    format_fraction,
     hash_image,
     parse_epsilon_levels,
     parse_fraction,
@@ -66,7 +66,7 @@ def test_hash_image_depends_on_values_and_not_on_layout():
 
 def test_parse_epsilon_levels_reads_every_notation():
     for levels in range(255):
-        spellings = (levels / 255, f"{levels}/255", f" {levels} / 255 ", format_fraction(levels / 255))
+        spellings = (levels / 255, f"{levels}/255", f" {levels} / 255 ", Linf().format_distance(levels / 255))
         assert {parse_epsilon_levels(value) for value in (*spellings, round(levels / 255, 4))} == {levels}
     assert [parse_epsilon_levels(value) for value in (0.031, 0.05, "4.5/255")] == [8, 12, 4]
 

@@ -47,7 +47,7 @@ class Combination(BatchTransform):
         return self.with_attributes({"members": [member.select_rows(rows) for member in self.members]})
 
     def with_defaults(self) -> Self:
-        return self.with_values({"members": [member.with_defaults() for member in self.members]})
+        return super().with_defaults().with_values({"members": [member.with_defaults() for member in self.members]})
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(str, self.members))})"
@@ -57,14 +57,6 @@ def list_nested(*components: Component) -> list[Component]:
     """Return `components`, each followed by its members at any depth."""
     nested = [[item, *list_nested(*item.members)] if isinstance(item, Combination) else [item] for item in components]
     return [item for items in nested for item in items]
-
-
-def _select_rows(rows: Tensor | Sequence[int] | None, outer_rows: Tensor) -> Tensor:
-    """Translate rows of a branch into rows of its chunk. Padding stays -1."""
-    if rows is None:
-        return outer_rows
-    rows = torch.as_tensor(rows, device=outer_rows.device)
-    return torch.where(rows < 0, -1, outer_rows[rows])
 
 
 class ChainDraws(NamedTuple):
@@ -191,9 +183,6 @@ class OneOf(Combination):
     def get_values(self) -> dict[str, Any]:
         return {"share": self._get_share()}
 
-    def with_defaults(self) -> Self:
-        return super().with_defaults().with_values({"share": None})
-
     def __str__(self) -> str:
         return super().__str__() if self.share is None else f"{super().__str__()[:-1]}, share={self.share})"
 
@@ -222,7 +211,10 @@ class OneOf(Combination):
         """Refine each member's draws on the copies that picked it."""
 
         def compute_loss(outer: Tensor, transformed: Tensor, rows: Tensor | Sequence[int] | None = None) -> Tensor:
-            return loss(transformed, _select_rows(rows, outer))
+            if rows is None:
+                return loss(transformed, outer)
+            rows = torch.as_tensor(rows, device=outer.device)
+            return loss(transformed, torch.where(rows < 0, -1, outer[rows]))  # Padding stays -1.
 
         members = list(draws.members)
         for i, (member, rows) in enumerate(zip(self.members, draws.routing.rows, strict=True)):

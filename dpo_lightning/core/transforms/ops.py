@@ -10,12 +10,7 @@ from torch import Tensor
 from dpo_lightning.core.component import BindContext, Range, broadcast_rows
 from dpo_lightning.core.copies import CopyBatch
 from dpo_lightning.core.transforms.base import BatchTransform
-from dpo_lightning.core.transforms.functional import (
-    Window,
-    draw_resize_pad,
-    gather_pixels,
-    resize_and_pad,
-)
+from dpo_lightning.core.transforms.functional import Window, draw_resize_pad, gather_pixels, resize_and_pad
 from dpo_lightning.core.transforms.routing import Routing, create_routing, merge_rows, split_rows
 
 RADIUS_COUNT, NOISES_PER_RADIUS = 6, 30
