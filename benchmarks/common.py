@@ -41,7 +41,7 @@ def load_images(source, count, repeat=True):
 
 
 def load_classifier(name):
-    return load_model(dpo.ModelSpec(name), load_images("sample", 2)[0].cpu() / 255).classifier.to(DEVICE)
+    return load_model(dpo.ModelSpec(name), load_images("sample", 2)[0].cpu() / 255, gradient=True).classifier.to(DEVICE)
 
 
 def load_preset(config_name):
