@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpo_lightning.acceleration.hooks import contains_hooks
@@ -45,6 +46,23 @@ class ClassTokenAttention(_AttentionWrapper):
         weights = (torch.einsum("bhd,hdc->bhc", query, key_weight) @ tokens.mT).softmax(-1)
         result = torch.einsum("bhc,hdc->bhd", weights @ tokens, value_weight).flatten(1)
         return original.proj(result if original.qkv.bias is None else result + original.qkv.bias.chunk(3)[2])[:, None]
+
+
+def list_plain_attention(network: nn.Module) -> list[nn.Module]:
+    """List the layers of `network` for which `is_plain_attention` holds, and that nothing has replaced."""
+    replaced = [layer.original for layer in network.modules() if isinstance(layer, _AttentionWrapper)]
+    return [layer for layer in network.modules() if is_plain_attention(layer) and layer not in replaced]
+
+
+class TokenMajorAttention(_AttentionWrapper):
+    """Splits the projection before it moves the heads' axis, which saves the backward pass a copy of its gradient."""
+
+    def compute_attention(self, tokens: Tensor) -> Tensor:
+        original = self.original
+        parts = original.qkv(tokens).unflatten(2, (3, original.num_heads, -1)).unbind(2)
+        queries, keys, values = (part.transpose(1, 2) for part in parts)
+        result = F.scaled_dot_product_attention(queries, keys, values, scale=original.scale)
+        return original.proj(result.transpose(1, 2).flatten(2))
 
 
 class SavedWeightsAttention(_AttentionWrapper):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dpo_lightning.core.chunking import is_out_of_memory
@@ -35,6 +35,11 @@ def _validate_outputs(actual: list[Any], expected: list[Any]) -> None:
             continue
         if (agreement := float((compiled.float().sign() == eager.float().sign()).float().mean())) < MIN_SIGN_AGREEMENT:
             raise RuntimeError(f"only {agreement:.0%} of the compiled step's signs match the eager step's")
+
+
+def is_tracing() -> bool:
+    """Return whether `trace_function` is recording the current operations."""
+    return get_proxy_mode() is not None
 
 
 def trace_function(function: Callable[..., Any], tensors: list[Tensor]) -> fx.GraphModule:

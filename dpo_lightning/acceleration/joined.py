@@ -47,7 +47,7 @@ class FrozenConv(ReplacementLayer):
         raise NotImplementedError
 
     def compute_input_gradient(self, gradient: Tensor, shape: torch.Size, accumulator: Tensor | None) -> Tensor:
-        """Compute the gradient of an input of `shape`, and add it in place to `accumulator` if there is one."""
+        """Compute the gradient of an input of `shape`, plus `accumulator` if it is set, which it may overwrite."""
         placeholder = torch.empty(shape, dtype=gradient.dtype, device=gradient.device, memory_format=CHANNELS_LAST)
         options = (self.stride, self.padding, self.dilation, False, [0, 0], self.groups, [True, False, False])
         result = torch.ops.aten.convolution_backward(gradient, placeholder, self.weight, None, *options)[0]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dpo_lightning.acceleration.cpu.packing import pack_for_cpu, use_unfused_attention
-from dpo_lightning.acceleration.cuda import pack_for_cuda
+from dpo_lightning.acceleration.cuda.packing import pack_for_cuda
 from dpo_lightning.acceleration.fusion import can_fold_batch_norm, fold_batch_norm
 from dpo_lightning.acceleration.hooks import count_custom_backward_passes
 from dpo_lightning.acceleration.precision import CastNetwork, Precision, full_float32

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from dpo_lightning.acceleration import accelerate, full_float32
 from dpo_lightning.acceleration.memory import create_chunker
-from dpo_lightning.acceleration.precision import resolve_precision
+from dpo_lightning.acceleration.precision import allow_tf32, resolve_precision
 from dpo_lightning.core.chunking import Chunker, is_out_of_memory
 from dpo_lightning.models.factory import NetworkCache
 from dpo_lightning.models.spec import ModelSpec
@@ -51,12 +52,17 @@ class MixedPrecisionClassifier:
     classifier: nn.Module
     max_error: float = 0.0
 
+    @cached_property
+    def has_groups(self) -> bool:
+        """Whether it has a grouped convolution, which gets TF32: cuDNN compiles each in float16 for half a second."""
+        return any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in self.classifier.modules())
+
     def __call__(self, images: Tensor) -> Tensor:
         """Map images in [0, 1], (B, 3, H, W), to float32 logits, (B, classes)."""
         if len(images) < 3 * REPEAT_BATCH_SIZE or self.max_error == math.inf:
             return self.classifier(images)
         try:
-            with torch.autocast(images.device.type, torch.float16):
+            with allow_tf32(), torch.autocast(images.device.type, torch.float16, enabled=not self.has_groups):
                 logits: Tensor = self.classifier(images.contiguous(memory_format=torch.channels_last))
             if not logits.isfinite().all():
                 raise FloatingPointError

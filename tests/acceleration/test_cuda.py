@@ -73,7 +73,8 @@ def test_step_does_not_synchronize(transform):
 
 
 @pytest.mark.parametrize(
-    ("precision", "compiled"), [("float32", False), ("float16", False), ("bfloat16", False), ("float16", True)]
+    ("precision", "compiled"),
+    [("float32", False), ("float16", False), ("bfloat16", False), ("float16", True), ("float32", True)],
 )
 @pytest.mark.parametrize("name", ["resnet18", "vit_tiny_patch16_224"])
 def test_accelerated_attack_matches_the_plain_one(name, precision, compiled):

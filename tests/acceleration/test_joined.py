@@ -1,6 +1,7 @@
 """Joined convolutions against autograd. Without a GPU, the CUDA layers run their plain kernels on the CPU."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from torch import fx, nn
 
 from dpo_lightning.acceleration import full_float32
 from dpo_lightning.acceleration.cpu.convolutions import PackedConv, join_for_cpu
-from dpo_lightning.acceleration.cuda import CudnnConv, SpaceToDepthConv, convolve_relu, join_for_cuda
+from dpo_lightning.acceleration.cuda.convolutions import CudnnConv, convolve_relu
+from dpo_lightning.acceleration.cuda.packing import join_for_cuda
+from dpo_lightning.acceleration.cuda.pooling import StemPool
+from dpo_lightning.acceleration.cuda.stem import SpaceToDepthConv
 from dpo_lightning.acceleration.fusion import fold_batch_norm, join_convolutions
 from dpo_lightning.acceleration.joined import JoinedConvs
 
@@ -68,14 +72,24 @@ def test_join_convolutions_fuses_scaling_layers(backend, device, is_forward_scal
     assert_same_passes(joined, network, torch.randn(2, 8, 3, 4, generator=create_generator(0)))
 
 
+@example(3, 7, 2, 3, 14, 16)
+@example(3, 3, 2, 1, 9, 13)
+@example(3, 4, 4, 0, 8, 12)
 @given(
     st.integers(1, 4), st.integers(1, 8), st.integers(2, 5), st.integers(0, 3), st.integers(8, 15), st.integers(8, 15)
 )
 def test_space_to_depth_conv_matches_the_strided_convolution(channels, kernel, stride, padding, height, width):
     conv = nn.Conv2d(channels, 5, kernel, stride, padding).to(GPU, torch.float64)
     x = torch.randn(2, channels, height, width, generator=create_generator(0)).to(conv.weight)
-    assert_same_passes(SpaceToDepthConv(conv), conv, x)
+    assert_same_passes(nn.Sequential(SpaceToDepthConv(conv), nn.ReLU(inplace=True)), nn.Sequential(conv, nn.ReLU()), x)
     assert SpaceToDepthConv(conv).blocked.weight.shape[1] % 8 == 0
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.booleans())
+def test_stem_pool_matches_max_pool_on_tied_values(height, width, is_tracing):
+    x = torch.randint(-3, 3, (2, 3, height, width), generator=create_generator(0)).to(GPU, torch.float32)
+    with patch("dpo_lightning.acceleration.cuda.pooling.is_tracing", return_value=is_tracing):
+        assert_same_passes(StemPool(pool := nn.MaxPool2d(3, 2, 1)), pool, x)
 
 
 @pytest.mark.parametrize("message", ["GET was unable to find an engine", "CUDNN_STATUS_ALLOC_FAILED"])

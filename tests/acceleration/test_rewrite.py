@@ -21,7 +21,8 @@ from torch import nn
 from dpo_lightning.acceleration import AccelerationReport, GraphCompiler, accelerate
 from dpo_lightning.acceleration.cpu.convolutions import PackedConv
 from dpo_lightning.acceleration.cpu.linear import PackedLinear
-from dpo_lightning.acceleration.cuda import CudnnConv, pack_for_cuda
+from dpo_lightning.acceleration.cuda.convolutions import CudnnConv
+from dpo_lightning.acceleration.cuda.packing import pack_for_cuda
 from dpo_lightning.acceleration.joined import JoinedConvs
 from dpo_lightning.acceleration.precision import CastNetwork
 from dpo_lightning.core.attack import Attack
@@ -202,6 +203,15 @@ def test_replaced_layers_keep_the_attributes_that_a_network_reads(capability, mo
 
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     plain = create_classifier(build_network)
+    fast, report = accelerate(plain, EXAMPLES)
+    assert report.fallbacks == []
+    assert max(compute_errors(fast, plain)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_cudnn_layers_match_the_original(name, monkeypatch):
+    monkeypatch.setattr("dpo_lightning.acceleration.rewrite._list_packing_rewrites", lambda *_: [[pack_for_cuda]])
+    plain = create_classifier(ARCHITECTURES[name])
     fast, report = accelerate(plain, EXAMPLES)
     assert report.fallbacks == []
     assert max(compute_errors(fast, plain)) < 1e-3

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from dpo_lightning.acceleration.attention import ClassTokenAttention, SavedWeightsAttention, is_plain_attention
+from dpo_lightning.acceleration.attention import SavedWeightsAttention, list_plain_attention
 from dpo_lightning.acceleration.cpu.convolutions import PackedConv, join_for_cpu
 from dpo_lightning.acceleration.cpu.linear import PackedLinear
 from dpo_lightning.acceleration.fusion import join_convolutions, list_traced_modules, replace_layers
@@ -15,14 +15,14 @@ def pack_for_cpu(network: nn.Module) -> nn.Module:
         join_convolutions(traced, PackedConv.is_supported, join_for_cpu)
     # Without AVX-512, MKL's plain matrix product is faster than the packed one.
     pack_linear = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    wrapped = {layer.original for layer in network.modules() if isinstance(layer, ClassTokenAttention)}
+    attention_layers = list_plain_attention(network)
 
     def pack_layer(layer: nn.Module) -> nn.Module | None:
         if PackedConv.is_supported(layer):
             return PackedConv(layer)
         if pack_linear and type(layer) is nn.Linear:
             return PackedLinear(layer)
-        return SavedWeightsAttention(layer) if is_plain_attention(layer) and layer not in wrapped else None
+        return SavedWeightsAttention(layer) if layer in attention_layers else None
 
     return replace_layers(network, pack_layer)
 
