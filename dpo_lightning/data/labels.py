@@ -53,7 +53,10 @@ def is_near_chance(predictions: Tensor, labels: Tensor, class_count: int) -> boo
     """
     _, classes, class_sizes = labels.unique(return_inverse=True, return_counts=True)
     is_correct, count = (predictions == labels).double(), len(labels)
-    if not count or (classes.bincount(is_correct) / class_sizes).mean() > (1 + 1 / class_count) / 2:
+    # A `limit` on sorted data can leave a few of many classes, and the last with too few images for an equal weight.
+    weights = class_sizes.clamp(max=MIN_IMAGE_COUNT if class_count >= 10 * len(class_sizes) else 1)
+    class_accuracies = classes.bincount(is_correct) / class_sizes
+    if not count or (class_accuracies * weights).sum() / weights.sum() > (1 + 1 / class_count) / 2:
         return False
     correct_count = int(is_correct.sum())
     baseline_count = int(class_sizes.max()) if len(class_sizes) > 1 else count / class_count
