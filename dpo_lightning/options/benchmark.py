@@ -313,6 +313,10 @@ def create_plan(
     items = _resolve_references([_parse_item(item, index) for index, item in enumerate(attacks)], own.get("reference"))
     loaded = [(item, _load_item(item, shared, model, trainer)) for model in surrogates or [None] for item in items]
     skipped_sections = [name for name, value in (("data", data), ("zoo", zoo)) if value is not None]
+    # A search's best.yaml states the size that it inferred, which then holds for the attacks that state none.
+    size = next((config.data.size for _, config in loaded if config.data.size), None)
+    for _, config in loaded:
+        config.data.size = config.data.size or size
     _validate_shared_options([(item.name, config) for item, config in loaded], skipped_sections)
     variants, tables = [data or loaded[0][1].data], list[list[AttackEntry]]()
     for item, config in loaded:

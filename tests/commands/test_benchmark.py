@@ -228,7 +228,7 @@ def test_effect_rate_equals_that_of_the_runs(tmp_path):
 
 
 def test_tuning_images_and_models_of_one_attack_are_excluded_for_all(cli, tmp_path):
-    flag = write_config(tmp_path)
+    flag = write_config(tmp_path, data={"source": str(tmp_path / "data")})  # Only best.yaml has a size.
     shared = {key: value for key, value in create_config(tmp_path).items() if key in ("data", "trainer")}
     model = {"surrogate": tiny.create_spec(0), "transform": "Noise", "steps": 2, "copies": 1}
     zoo = {"validation": tiny.create_spec(3), "test": "none"}
