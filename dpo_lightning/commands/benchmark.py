@@ -29,7 +29,7 @@ from dpo_lightning.reporting.benchmark import Benchmark, list_benchmark_files
 from dpo_lightning.reporting.export import validate_output_paths
 from dpo_lightning.reporting.refresh import refresh_benchmark
 from dpo_lightning.runs.benchmark_index import RowEntry, TableEntry, add_tables
-from dpo_lightning.runs.config import drop_default_options, get_attack_config, hash_config, strip_paths, to_serializable
+from dpo_lightning.runs.config import drop_default_options, get_attack_config, hash_config, to_serializable
 from dpo_lightning.runs.directory import RunDirectory
 from dpo_lightning.runs.identity import get_class_path
 
@@ -61,7 +61,7 @@ def _get_directory_name(model: TransferAttack, data: ImageData) -> str:
     """Name an attack's directory by its settings, so that a renamed or repeated attack finds its runs."""
     attack = model.attack
     settings = [
-        strip_paths(drop_default_options(get_attack_config(attack), attack)),
+        drop_default_options(get_attack_config(attack), attack),
         get_class_path(attack),
         model.target,
         model.precision or "float32",

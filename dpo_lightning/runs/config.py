@@ -106,11 +106,6 @@ def _map_paths(value: Any, function: Callable[[Path], str]) -> Any:
     return (match[1] or "") + function(Path(match[2])) if match and os.path.isabs(match[2]) else value
 
 
-def strip_paths(config: Any) -> Any:
-    """Reduce each absolute path in a serialized config to its last part, which stays when a project moves."""
-    return _map_paths(config, lambda path: path.name)
-
-
 def select_deciding_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config of an attacking command without the names, paths and options that decide no result."""
     model = {key: value for key, value in config["model"].items() if key != "compile"}
@@ -119,7 +114,8 @@ def select_deciding_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         {key: spec[key] for key in spec if key not in MODEL_NAME_KEYS} if isinstance(spec, Mapping) else {}
         for spec in specs
     ]
-    return strip_paths({key: value for key, value in config.items() if key != "zoo"} | {"model": model})
+    settings = {key: value for key, value in config.items() if key != "zoo"} | {"model": model}
+    return _map_paths(settings, lambda path: path.name)  # The last part stays when a project moves.
 
 
 def relocate_paths(config: Any, run_path: Path) -> Any:

@@ -392,3 +392,24 @@ def test_invalid_input_is_rejected_and_writes_nothing(cli, tmp_path, flags, mess
     with pytest.raises(SystemExit, match=message):
         cli("benchmark", write_config(tmp_path), *flags)
     assert not (tmp_path / "out").exists()
+
+
+@dataclass
+class StoredOffset(dpo.BaseAttack):
+    path: str = ""
+
+    def perturb(self, model, images, goal):
+        return images + int(Path(self.path).read_text()) / 255
+
+    def count_gradients(self, member_count):
+        return 0
+
+
+def test_attacks_whose_absolute_paths_have_the_same_file_name_get_their_own_rows(tmp_path):
+    paths = {str(levels): tmp_path / str(levels) / "offset.txt" for levels in (2, 5)}
+    for name, path in paths.items():
+        path.parent.mkdir()
+        path.write_text(name)
+    attacks = [{"name": name, "config": StoredOffset(path=str(path))} for name, path in paths.items()]
+    result = dpo.benchmark(attacks, config=create_config(tmp_path))
+    assert [run.summary["perturbation"]["linf"] for run in result.runs] == [2, 5]
