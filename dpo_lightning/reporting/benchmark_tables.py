@@ -55,6 +55,7 @@ class SurrogateResults(Comparison):
     def __init__(self, entry: TableEntry, series: Sequence[Series]) -> None:
         super().__init__(series)
         self.entry, self.name = entry, " + ".join(shorten_model_labels(entry["surrogate"]).values())
+        self._omitted_labels = [victim.label for victim in self.victims if not self.is_shared(victim)]
         self.victims = list(filter(self.is_shared, self.victims))
         self.zoos = {victim.zoo: self.zoos[victim.zoo] for victim in self.victims}
         self.image_count = len(self.results[0].images) if self.results else 0
@@ -192,6 +193,8 @@ class SurrogateResults(Comparison):
         notes += [f"{'; '.join(names)}: " * (len(names) < name_count) + note for note, names in names_by_note.items()]
         if any(results.runs[0].summary["data"]["images"] > self.image_count for results in self.results):
             notes.append("Every row omits the images that any run lacks, such as those on which its attack was tuned.")
+        if labels := ", ".join(self._omitted_labels):
+            notes.append(f"Omitted {labels}, which some runs lack. Repeat `evaluate` on the benchmark's directory.")
         return [f"Note: {note}" for note in dict.fromkeys(notes)]
 
     def create_tables(self) -> list[Table]:

@@ -413,3 +413,13 @@ def test_attacks_whose_absolute_paths_have_the_same_file_name_get_their_own_rows
     attacks = [{"name": name, "config": StoredOffset(path=str(path))} for name, path in paths.items()]
     result = dpo.benchmark(attacks, config=create_config(tmp_path))
     assert [run.summary["perturbation"]["linf"] for run in result.runs] == [2, 5]
+
+
+def test_evaluated_victim_that_a_new_attack_lacks_is_named_until_evaluate_is_repeated(tmp_path):
+    config, zoo = create_config(tmp_path), dpo.Zoo(None, tiny.create_spec(5))
+    dpo.evaluate(dpo.benchmark(["mi"], gradients=2, config=config), zoo)
+    result = dpo.benchmark(["mi", "dim"], gradients=2, config=config)
+    assert "Omitted net5, which some runs lack" in str(result)
+    result = dpo.evaluate(result, zoo)
+    assert [row["attack"] for row in result.rows if row["model"] == "net5"] == ["MI-FGSM", "DIM"]
+    assert "Omitted" not in str(result)
