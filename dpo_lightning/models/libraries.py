@@ -179,6 +179,8 @@ def load_huggingface(spec: ModelSpec, name: str) -> NetworkWithMetadata:
         raise InputError(f"{spec.label} is not a trained classifier: it has no weights for {', '.join(keys[:3])}.")
     if spec.checkpoint and (keys := sorted(report["unexpected_keys"])):
         raise InputError(f"{spec.checkpoint} does not match the model, which lacks {', '.join(keys[:3])}.")
+    if None not in (spec.size, spec.mean, spec.std, spec.channel_order):
+        return network, {}
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(
             processor_source, revision=spec.args.get("revision")

@@ -77,5 +77,5 @@ def measure_preprocessing(transform: Callable[[Image.Image], Tensor], mean: Any,
     raise ValueError(
         f"its own preprocessing does more than resize, crop and normalize: it turns a corner of the color "
         f"{QUADRANT_COLORS[row, column]} into {expected_values}, not {actual_values}. Wrap the model in an nn.Module "
-        "that does this preprocessing, and set mean 0 and std 1."
+        "that does this preprocessing, and set mean 0 and std 1. To omit it, set size, mean, std and channel_order."
     )

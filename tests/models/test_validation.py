@@ -209,6 +209,9 @@ class TestHuggingFace:
         transformers.BitImageProcessor(size={"shortest_edge": 12}, crop_size=16).save_pretrained(tmp_path)
         with pytest.raises(InputError, match=r"does more than resize.*turns a corner of the color \[.*Wrap the model"):
             load_spec(f"hf:{tmp_path}")
+        loaded = load_spec(f"hf:{tmp_path}", size=16, mean=0.5, std=0.25, channel_order="bgr")
+        images = torch.rand(1, 3, 16, 16)
+        torch.testing.assert_close(loaded.classifier.preprocess_images(images), (images.flip(1) - 0.5) / 0.25)
 
     def test_greyscale_model_takes_its_processor(self, transformers, tmp_path):
         network = self.create_network(transformers, num_channels=1).eval()
