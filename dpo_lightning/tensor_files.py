@@ -40,12 +40,18 @@ class _DictPlaceholder:
 
 def _create_placeholder(name: str) -> tuple[type, str]:
     base = _DictPlaceholder if name.lower().endswith("dict") else _ObjectPlaceholder
-    return DATA_CLASSES.get(name.rpartition(".")[2]) or type("UnloadedObject", (base,), {}), name
+    return DATA_CLASSES.get(name.rpartition(".")[2]) or type("UnloadedObject", (base,), {"import_path": name}), name
 
 
 def has_placeholder(value: Any) -> bool:
     """Return whether a value from `read_checkpoint` has a placeholder, at any depth."""
     return "UnloadedObject" in repr(value)
+
+
+def is_placeholder_of(value: Any, definition: Any) -> bool:
+    """Return whether a value from `read_checkpoint` stands for the class or function `definition` itself."""
+    import_path = f"{getattr(definition, '__module__', '')}.{getattr(definition, '__qualname__', '')}"
+    return isinstance(value, type) and getattr(value, "import_path", None) == import_path
 
 
 def _is_legacy_format(path: Path) -> bool:

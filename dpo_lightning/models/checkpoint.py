@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from dpo_lightning.exceptions import InputError, format_error
-from dpo_lightning.tensor_files import has_placeholder, read_checkpoint
+from dpo_lightning.tensor_files import has_placeholder, is_placeholder_of, read_checkpoint
 
 STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 EMA_KEYS = ("state_dict_ema", "model_ema", "ema_state_dict", "ema_model", "ema")
@@ -83,6 +83,8 @@ class Checkpoint:
             stored = dict.fromkeys(names, stored)
         accepts_all = hasattr(factory, "load_from_checkpoint") and len(names) < len(parameters)
         stored = {key: value for key, value in stored.items() if key in names or (accepts_all and key[0] != "_")}
+        defaults = {name: parameters[name].default for name in names}
+        stored = {key: value for key, value in stored.items() if not is_placeholder_of(value, defaults.get(key))}
         if keys := [key for key, value in stored.items() if key not in args and has_placeholder(value)]:
             raise InputError(
                 f"{self.path} stores the hyperparameters {', '.join(keys)} as objects, and loading those could "

@@ -292,6 +292,19 @@ def test_hyperparameters_reach_an_inner_network_and_yield_to_args(tmp_path):
     torch.testing.assert_close(compute_logits(f"{__name__}:GainNet", path, gain=1), tiny.Net(3)(IMAGES))
 
 
+class OptimizerLightningNet(LightningNet):
+    def __init__(self, gain=1, optimizer=torch.optim.Adam):
+        super().__init__(gain=gain)
+        self.save_hyperparameters()
+
+
+def test_hyperparameter_class_is_accepted_only_if_it_is_the_default(tmp_path):
+    name, module = f"{__name__}:OptimizerLightningNet", OptimizerLightningNet(gain=-2)
+    torch.testing.assert_close(compute_logits(name, save_module(module, tmp_path)), module(IMAGES))
+    with pytest.raises(InputError, match="hyperparameters optimizer as objects"):
+        compute_logits(name, save_module(OptimizerLightningNet(optimizer=torch.optim.SGD), tmp_path))
+
+
 def test_hyperparameter_object_is_rejected_until_args_replace_it(tmp_path):
     content = torch.load(path := save_module(module := LightningNet(), tmp_path))
     content["hyper_parameters"]["data"] = [Namespace(creator=FileCreator(tmp_path / "ran"))]
