@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import batched, islice
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -278,7 +277,8 @@ def _unpack_item(item: Any, labelled: bool) -> Sequence[Any]:
     label_keys = ["label"] if "label" in item else [key for key in item if names[key] in COLUMN_NAMES["label"]]
     if len(label_keys) == 1:
         return [item["image"], item[label_keys[0]], item.get("target")]
-    integer_keys = [key for key, value in item.items() if isinstance(value, Integral)]
+    values = {key: value.tolist() if getattr(value, "ndim", None) == 0 else value for key, value in item.items()}
+    integer_keys = [key for key, value in values.items() if isinstance(value, int)]
     keys = [key for key in item if LABEL_KEY.search(names[key])]
     if labelled and (keys := keys or [key for key in integer_keys if not NON_LABEL_KEY.fullmatch(names[key])]):
         raise InputError(

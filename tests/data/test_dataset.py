@@ -318,7 +318,17 @@ def test_data_package_imports_neither_timm_nor_lightning():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("entry", [{"fine_label": 1}, {"target": torch.tensor(1)}, {"y": "cat"}, {"species": 1}])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"fine_label": 1},
+        {"target": torch.tensor(1)},
+        {"y": "cat"},
+        {"species": 1},
+        {"species": torch.tensor(1)},
+        {"digit": np.int64(1)},
+    ],
+)
 def test_load_dataset_rejects_unread_label_unless_ignored(entry):
     (key,), dataset = entry, [{"image": PIXELS[0], "image_id": 3, **entry}]
     with pytest.raises(InputError, match=f"but {key} seems to hold its class"):
