@@ -144,7 +144,7 @@ class ClassMap:
         if AMBIGUOUS_NUMBER.fullmatch(key):
             raise InputError(f"{label!r} may be a decimal or thousands; write digits only")
         if self.names:
-            raise InputError(f"{label!r} is not in the class list")
+            raise InputError(f"{label!r} is not in the class list, which starts with {self.names[:2]}")
         wordnet_indices = _get_wordnet_indices()
         if key not in wordnet_indices:
             raise InputError(f"{label!r} is not an integer or an ImageNet WordNet id")

@@ -100,7 +100,7 @@ def _parse_records(path: Path, lines: list[str], header: _Header) -> Iterator[tu
 def _parse_row(cells: list[str], header: _Header, class_map: ClassMap, labelled: bool) -> LabelRow:
     values = {role: cells[column] if column < len(cells) else "" for role, column in header.columns.items()}
     if any(cells[len(header.names) :]):
-        raise InputError("it has more cells than the header; quote any name that contains the delimiter")
+        raise InputError("it has more cells than the header; add a header name for each column, or quote the name")
     if not values["image"]:
         raise InputError("it has no image name")
     if not labelled:

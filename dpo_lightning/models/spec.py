@@ -22,7 +22,7 @@ from dpo_lightning.models.preprocessing import parse_channel_values
 
 def _resolve_file(description: str, path: Any) -> str:
     if not isinstance(path, str | Path) or not Path(path).expanduser().is_file():
-        raise InputError(f"{description} {path} does not exist. Check the path.")
+        raise InputError(f"{description} {path} does not exist, or is not a file. Check the path.")
     return str(Path(path).expanduser().absolute())
 
 

@@ -95,7 +95,7 @@ class Zoo:
         """Recreate the members of a stored run from their `(split, config)` pairs.
 
         Raises:
-            InputError: If a member was a Python object, which a config cannot store.
+            InputError: If a member was a Python object, which a config cannot store, or its file is missing.
         """
         members = []
         for split, config in configs:
@@ -104,7 +104,10 @@ class Zoo:
                 raise InputError(f"The run cannot rebuild {name}. Pass the models again in the zoo.")
             if isinstance(config, dict) and "checkpoint" in config:
                 config = {"ema": False, **config}  # A run that stored no `ema` key scored the plain weights.
-            members += [ZooMember(split, spec) for spec in parse_models(config)]
+            try:
+                members += [ZooMember(split, spec) for spec in parse_models(config)]
+            except InputError as error:
+                raise InputError(f"{error} If it was renamed, pass the model again in --zoo.{split}.") from error
         return members
 
     def create_defended_members(self, members: list[ZooMember]) -> list[ZooMember]:

@@ -58,6 +58,15 @@ def test_predict_after_moving_project_and_renaming_checkpoints_resumes(tmp_path,
     assert dpo.evaluate(run, dpo.Zoo(None, None, defence="bits:8")).rate("test+bits:8") == first.rate("test")
 
 
+def test_evaluate_after_renaming_checkpoint_asks_for_the_model():
+    expected = run_command().rate("test")
+    spec = create_spec(Path("victim.pt").rename("final.pt"))
+    with pytest.raises(dpo.InputError, match="pass the model again in --zoo.test"):
+        dpo.evaluate("run", dpo.Zoo(None, None, defence="bits:8"))
+    run = dpo.evaluate("run", dpo.Zoo(None, spec, defence="bits:8"))
+    assert run.rate("test") == run.rate("test+bits:8") == expected
+
+
 def test_evaluate_after_moving_project_finds_stored_checkpoint(tmp_path, monkeypatch):
     expected = run_command().rate("test")
     move_project(tmp_path, monkeypatch)
