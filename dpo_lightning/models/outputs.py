@@ -1,5 +1,6 @@
 """Conversion of a victim's output, in any supported container and form, to logits."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ OUTPUT_KEYS = (
     *("labels", "label", "predictions", "prediction"),
 )
 """The names of the output to read, among those of a dict or an ONNX file, in order of precedence."""
+FEATURE_NAME = re.compile("(?i)emb|feat|hidden")
 PROBABILITY_SUM_TOLERANCE = 0.05
 """It covers probabilities that are quantized, or rounded to two decimals."""
 
@@ -36,17 +38,18 @@ def list_outputs(output: Any, image_count: int) -> dict[Any, Any]:
 def find_output_name(outputs: Mapping[Any, Any], requested_name: Any = None, output_count: int | None = None) -> Any:
     """Return the key of the part to read, in a result of `list_outputs`.
 
-    That is a name in `OUTPUT_KEYS`, or the only part. A tuple's first part is read unless another has rows of a
-    different width, and its own width is not `output_count`: it could then be an embedding.
+    That is a name in `OUTPUT_KEYS`, or a tuple's first part, or the only part. A first part that is unnamed or just
+    called output could be an embedding, if its width is not `output_count` and differs from a possible classifier's.
 
     Raises:
         InputError: If the choice is ambiguous, or `requested_name` is set. The message is a clause.
     """
     shapes = {name: tuple(getattr(value, "shape", ())) for name, value in outputs.items()}
-    names = [name for name in OUTPUT_KEYS if name in outputs]
-    first_name, widths = next(iter(outputs)), {shape[1] for shape in shapes.values() if len(shape) == 2}
-    if len(outputs) == 1 or (first_name == 0 and (len(widths) < 2 or shapes[0][1:] in ((), (output_count,)))):
-        names.append(first_name)
+    first_name = next(iter(outputs))
+    names = [name for name in (*OUTPUT_KEYS, 0) if name in outputs] if len(outputs) > 1 else [first_name]
+    widths = {shape[1] for name, shape in shapes.items() if len(shape) == 2 and not FEATURE_NAME.search(str(name))}
+    if first_name in (0, "out", "output") and len(widths) > 1 and shapes[first_name][1:] not in ((), (output_count,)):
+        names.remove(first_name)
     if names and requested_name is None:
         return names[0]
     listing = ", ".join(f"{name} of shape {shape}" if shape else str(name) for name, shape in shapes.items())

@@ -82,6 +82,7 @@ def test_single_output_is_that_of_class_one(convert, fields):
         (lambda z: z, {"output": "probabilities"}, "returned the probability"),
         (lambda z: ["cat"] * len(z), {}, "labels as class indices"),
         (lambda z: {"a": z, "b": z}, {}, "has the outputs a of shape .*, b of shape .*Set its `output_name`"),
+        (lambda z: {"output": z.repeat(1, 2), "linear_1": z}, {}, "output of shape .*, linear_1 of .*`output_name`"),
         (lambda z: {"a": z}, {"output_name": "b"}, "has the outputs a of"),
         (lambda z: z * torch.nan, {}, "NaN"),
         (lambda z: z, {"gradient": True}, "A surrogate must be an nn.Module"),
@@ -90,6 +91,19 @@ def test_single_output_is_that_of_class_one(convert, fields):
 def test_invalid_victim_error_names_cause(convert, fields, message):
     with pytest.raises(InputError, match=message):
         load_converted(convert, **fields)
+
+
+@pytest.mark.parametrize(
+    ("convert", "fields"),
+    [
+        (lambda z: {"output": z, "embedding": z.repeat(1, 2)}, {}),
+        (lambda z: {"output": z, "relu_1": z.repeat(1, 2)}, {"classes": 4}),
+        (lambda z: {"output": z.repeat(1, 2), "scores": z}, {}),
+        (lambda z: {"output": z.repeat(1, 2), "linear_1": z}, {"output_name": "linear_1"}),
+    ],
+)
+def test_output_named_output_is_read_only_if_it_cannot_be_an_embedding(convert, fields):
+    torch.testing.assert_close(load_converted(convert, **fields).classifier(IMAGES), LOGITS)
 
 
 def test_import_path_names_function_or_its_factory():
