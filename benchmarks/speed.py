@@ -181,8 +181,11 @@ def main():
     parser.add_argument("--compile", action="store_true", help="also time the compiled path")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=names, choices=names)
+    parser.add_argument("--models", nargs="+", default=[R50, VIT], choices=[R50, VIT])
     options = parser.parse_args()
-    cases = [(model, name, options.precision) for model, name in CASES if name in options.only]
+    cases = [
+        (model, name, options.precision) for model, name in CASES if name in options.only and model in options.models
+    ]
     workers = {case: {compiled: start_worker() for compiled in sorted({False, options.compile})} for case in cases}
     peer_workers = [start_worker(), start_worker()]
     if IS_GPU:  # All paths size their chunks while the device is empty, and then compile a few at a time.
