@@ -163,7 +163,8 @@ def print_case(case, dpo_workers, rates, batch_sizes):
         print_row(
             case[1],
             case[0],
-            "{path}, {precision}, chunks of {chunk_size}".format(**execution),
+            "{path}, {precision}, chunks of {chunk_size}".format(**execution)
+            + (f", compiled in {execution['compile_seconds']:.0f} s" if compiled else ""),
             *(format_spread(values, 0 if IS_GPU else 1) if values else "" for values in (*peers, rates[compiled])),
             *(
                 f"{median(rates[compiled]) / median(values):.2f}" if values else ""

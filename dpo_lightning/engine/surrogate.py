@@ -28,8 +28,8 @@ from dpo_lightning.runs.schema import ExecutionSummary
 
 MAX_PREPARED_SURROGATES = 5
 """How many differently refined surrogates a search keeps: a round of the race has at most five candidates."""
-COMPILE_MIN_GRADIENTS = 500_000
-"""An estimate of the pending gradients on a GPU from which compiling saves more time than it takes."""
+COMPILE_MIN_GRADIENTS = 1_500_000
+"""The pending gradients on a GPU from which compiling saves more time than it takes. docs/speed.md measures it."""
 
 
 @dataclass(frozen=True)
