@@ -47,6 +47,7 @@ def test_first_attack_notebook_writes_comparison(tmp_path):
 
 def test_patterns_notebook_prints_conclusions(capsys):
     parameters = "steps, space = [1, 2], {'amplitude': [0.1, 0.3], 'scale': [0.5, 0.9]}"
+    parameters += "\nsurrogate = dpo.ModelSpec(surrogate, size=64)"
     execute_in_process(read_notebook("2-three-patterns", SMALL_PARAMETERS + parameters))
     assert "Pattern 3" in capsys.readouterr().out
 
