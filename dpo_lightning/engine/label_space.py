@@ -132,7 +132,7 @@ def _validate_class_names(data: Any, owner: str, class_count: int) -> None:
     if isinstance(data, ImageData) and data.classes.count not in (None, class_count):
         raise InputError(
             f"The labels name {data.classes.count} classes, but the {owner} has {class_count} outputs. "
-            "Set --data.classes to the victim's classes, in its order."
+            "Set --data.classes to the victim's classes, in its order, with no title or header row."
         )
 
 
