@@ -17,7 +17,7 @@ from dpo_lightning.engine.context import RunContext
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import launch_ranks
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.results import write_results
+from dpo_lightning.engine.results import create_step_size_notes, write_results
 from dpo_lightning.engine.runner import AttackJob, AttackRunner
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import InputError, format_count
@@ -304,6 +304,7 @@ def optimize(
                 trials=trials,
                 comparison=comparison,
             )
+            summary["notes"] += create_step_size_notes([tuned])
             summary["notes"] += notes + _create_boundary_notes(axes, best, isinstance(base.norm, Linf))
             path = context.directory.path
             write_csv(path / "trials.csv", (trial | {"searching": " ".join(trial["searching"])} for trial in trials))

@@ -8,7 +8,7 @@ from dpo_lightning.engine.attack_run import get_run_config, open_attack_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import DistributedContext, launch_ranks
 from dpo_lightning.engine.module import TransferAttack
-from dpo_lightning.engine.results import write_results
+from dpo_lightning.engine.results import create_step_size_notes, write_results
 from dpo_lightning.engine.run_cache import RunCache
 from dpo_lightning.engine.trainer import Trainer
 from dpo_lightning.exceptions import format_count
@@ -38,12 +38,14 @@ def run_predict(
         message = f"Attacking {format_count(len(indices), 'image')} with {attack.describe()}."
         if pending_count < len(indices):
             message += f" {len(indices) - pending_count} are done already."
-        distributed.progress.write_message(message)
+        notes = create_step_size_notes([attack])
+        distributed.progress.write_message("\n".join([message, *notes]))
         with runner.plan_phase("Attacking", [attack], pending_count * model.count_gradients(attack)) as phase:
             if pending_count:
                 runner.surrogate.discard_unsuitable_paths(phase.work)
             runner.run_attack(phase, attack, saves_images=True)
         summary = runner.create_summary(attack, runner.count_spent_gradients(attack, indices))
+        summary["notes"] += notes
         return finish_run(
             context, lambda: write_results(context, summary, get_attack_key(attack)), refresh=cache is None
         )

@@ -20,6 +20,7 @@ from dpo_lightning.engine.attack_run import get_search_config, open_attack_run
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.engine.distributed import launch_ranks
 from dpo_lightning.engine.module import TransferAttack
+from dpo_lightning.engine.results import create_step_size_notes
 from dpo_lightning.engine.runner import AttackRunner
 from dpo_lightning.engine.surrogate import PlannedWork
 from dpo_lightning.engine.trainer import Trainer
@@ -175,7 +176,8 @@ def _write_results(
     if steps:
         write_csv(context.directory.results_file, iterate_rows())
     summary = runner.create_summary(parameters[0].attack, gradient_count)
-    summary["notes"] = [*context.plan.notes, *summary["notes"]]
+    attacks = (attack for item in parameters for count in steps for attack in item.create_attacks(count, seeds[0]))
+    summary["notes"] = [*context.plan.notes, *summary["notes"], *create_step_size_notes(attacks)]
     if perturbed_records:
         summary["notes"] += create_perturbation_notes(perturbed_records, None)
     summary["models"] = [

@@ -1,9 +1,11 @@
 """The result files of a run."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dpo_lightning.core.attack import Attack
+from dpo_lightning.core.protocol import BaseAttack
 from dpo_lightning.engine.context import RunContext
 from dpo_lightning.files import write_csv, write_json
 from dpo_lightning.runs.schema import FORMAT, DataSummary, Summary
@@ -39,6 +41,18 @@ def create_summary(context: RunContext, command: str, config: Mapping[str, Any],
         versions=get_versions(),
         devices={"type": distributed.device.type, "count": distributed.trainer.world_size},
     )
+
+
+def create_step_size_notes(attacks: Iterable[BaseAttack]) -> list[str]:
+    """Return a warning about the first of `attacks` whose steps add up to less than its budget, if there is one."""
+    for attack in attacks:
+        if isinstance(attack, Attack) and (distance := attack.alpha * attack.steps) < 0.99 * attack.budget:
+            distance_text, budget_text = map(attack.norm.format_distance, (distance, attack.budget))
+            return [
+                f"α·T is {distance_text}, which cannot reach ε={budget_text}, so the rates are too low for it. "
+                "Raise --model.steps or --model.step_size."
+            ]
+    return []
 
 
 def write_results(context: RunContext, summary: Summary, attack_key: str) -> None:

@@ -312,3 +312,11 @@ def test_predict_with_user_files_in_output_changes_nothing(cli, tmp_path):
     with pytest.raises(SystemExit, match="would overwrite its images"):
         cli("predict", config, "--output=data")
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("step_size", "note_count"), [("2/255", 1), ("5.33/255", 0), (None, 0)])
+def test_predict_warns_when_the_steps_cannot_reach_epsilon(tmp_path, step_size, note_count):
+    run = dpo.predict(*create_run_inputs(tmp_path, 2, step_size=step_size), output=tmp_path / "run")
+    assert sum("α·T is 6/255, which cannot reach ε=16/255" in note for note in run.summary["notes"]) == note_count
+    assert len(run.summary["notes"]) == note_count
+    assert run.summary["perturbation"]["linf"] == (6 if note_count else 16)
