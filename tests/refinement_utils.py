@@ -34,6 +34,11 @@ VITS = {
     "timm_vit": partial(timm.models.VisionTransformer, SIDE, 8, embed_dim=16, depth=3, num_heads=2),
     "torchvision_vit": partial(torchvision.models.VisionTransformer, SIDE, 8, 3, 2, 16, 32),
 }
+SWINS = {
+    "timm_swin": partial(
+        timm.models.SwinTransformer, SIDE, 2, embed_dim=8, depths=(2, 2, 2), num_heads=(1, 2, 2), window_size=4
+    ),
+}
 
 
 def randomize_classifier(network):
@@ -53,7 +58,7 @@ def randomize_classifier(network):
 def get_classifier(name):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return randomize_classifier((RESNETS | VITS)[name](num_classes=CLASSES))
+        return randomize_classifier((RESNETS | VITS | SWINS)[name](num_classes=CLASSES))
 
 
 def refine_classifier(model, refinements, **options):

@@ -124,7 +124,7 @@ class TransferAttack(pl.LightningModule):
         """Configure the attack.
 
         Args:
-            surrogate: A model, a list for an ensemble, or r50, vit_s16, ens_cnns or ens_vits.
+            surrogate: A model, a list for an ensemble, or r50, vit_s16, swin_t, ens_cnns or ens_vits.
             transform: A class by short name or import path. Set its fields as in
                 --model.transform.blocks=3. null is plain MI-FGSM.
             epsilon: ε, the budget, as 16/255 or 0.0627. With norm=l2 it is a length on the [0, 1] scale.

@@ -12,10 +12,17 @@ PAPER: dict[str, Any] = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_
 GROUPS: dict[str, list[str]] = {
     "compact_validation": ["efficientnet_b0.ra_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k"],
     "compact_test": ["resnet18.a1_in1k", "convnext_base.fb_in22k_ft_in1k"],
+    "swin_t": ["swin_tiny_patch4_window7_224.ms_in1k"],
     "none": [],
     **PAPER["surrogates"],
     **PAPER["zoos"],
 }
+GROUPS["compact_six"] = [
+    *GROUPS["compact_validation"],
+    *GROUPS["compact_test"],
+    "deit_small_patch16_224.fb_in1k",
+    *GROUPS["swin_t"],
+]
 
 
 def paper_values(transform: type[Transform], surrogate: str, column: str) -> dict[str, float]:

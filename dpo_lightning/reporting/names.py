@@ -20,7 +20,7 @@ CONFIGS = {
     "mi": "MI-FGSM", "ni": "NI-FGSM", "vmi": "VMI-FGSM", "gi": "GI-FGSM", "admix": "Admix", "decowa": "DeCoWA",
     "ghost": "Ghost", "linbp": "LinBP", "logit": "Logit", "logit_margin": "Logit margin", "fast_r50": "Fast",
     "quick_r50": "Quick", "strong_r50": "Strong", "targeted_r50": "Targeted", "mix": "Mix",
-    "quick_vit_s16": "Quick (ViT)", "quick_r50_vit_s16": "Quick (CNN and ViT)",
+    "quick_vit_s16": "Quick (ViT)", "quick_r50_vit_s16": "Quick (CNN and ViT)", "quick_swin_t": "Quick (Swin)",
 }  # fmt: skip
 
 

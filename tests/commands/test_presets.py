@@ -17,6 +17,7 @@ PRESETS = {
     "targeted_r50": (200, ["timm_bottleneck"]),
     "quick_vit_s16": (20, ["timm_vit"]),
     "quick_r50_vit_s16": (20, ["timm_bottleneck", "timm_vit"]),
+    "quick_swin_t": (20, ["timm_swin"]),
     "mix": (50, ["timm_vit"]),
 }
 

@@ -113,12 +113,12 @@ def test_guide_commands_with_other_classes_write_report_curve_and_gate(cli, guid
     assert Path(upload["with"]["path"]).is_file()
 
 
-def test_guide_preset_with_real_surrogates_attacks_other_classes(cli, guide_files):
+def test_guide_preset_with_real_surrogate_attacks_other_classes(cli, guide_files):
     Path("mine.yaml").write_text(find_code_blocks(GUIDE, "yaml")[0])
     (preset,) = re.findall(r"`--config (\S+)` before your own config", read_page(GUIDE))
     cli("predict", "--config", preset, "--config", "mine.yaml", "--model.steps=2", "--output=run")
     summary = read_summary("run")
-    assert (summary["label_space"], len(summary["surrogate"]), summary["gradients"]) == ("separate", 2, 4 * 2)
+    assert (summary["label_space"], len(summary["surrogate"]), summary["gradients"]) == ("separate", 1, 4 * 2)
     assert summary["execution"]["fallbacks"] == []
     assert summary["perturbation"]["linf"] == 16
 

@@ -133,3 +133,8 @@ def test_mean_and_std_may_be_fractions_or_arrays(value, expected):
     (spec,) = parse_models({"model": "resnet18", "mean": value, "std": value, "size": np.array([32, 96])})
     config = yaml.safe_load(yaml.safe_dump(spec.get_config()))
     assert (config["mean"], config["std"], config["size"]) == (expected, expected, [32, 96])
+
+
+def test_zoo_of_six_extends_the_compact_zoos_with_two_transformers():
+    labels = [spec.label.partition("_")[0].partition(".")[0] for spec in parse_models("compact_six")]
+    assert labels == ["efficientnet", "vit", "resnet18", "convnext", "deit", "swin"]
