@@ -13,7 +13,7 @@ from dpo_lightning.core.transforms.style_network import StyleNetwork
 from dpo_lightning.options.config_file import get_bundled_config_directory
 
 # commands/test_method_configs.py covers the configs of published methods, some of which need an architecture.
-CONFIG_PATTERNS = ("paper.yaml", "*_r50.yaml", "*_vit_s16.yaml", "*_ens_*.yaml")
+CONFIG_PATTERNS = ("paper.yaml", "*_r50.yaml", "*_vit_s16.yaml", "*_swin_t.yaml", "*_ens_*.yaml")
 CONFIGS = sorted(path.name for pattern in CONFIG_PATTERNS for path in get_bundled_config_directory().glob(pattern))
 
 

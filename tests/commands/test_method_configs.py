@@ -57,4 +57,4 @@ def test_method_config_has_the_published_settings_and_cost(name):
 def test_every_method_config_is_tested():
     names = {path.stem for path in get_bundled_config_directory().glob("*.yaml")}
     names = {name for name in names if not name.startswith(("paper", "transferattack", "mix"))}
-    assert {name for name in names if not name.endswith(("_r50", "_s16", "_cnns", "_vits"))} == set(METHODS)
+    assert {name for name in names if not name.endswith(("_r50", "_s16", "_swin_t", "_cnns", "_vits"))} == set(METHODS)

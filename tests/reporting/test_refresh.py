@@ -82,9 +82,9 @@ def test_benchmark_repeated_with_a_new_victim_attacks_nothing(run_benchmark):
 def test_evaluate_on_each_run_of_a_benchmark_updates_its_tables(run_benchmark):
     result = run_benchmark("out", 3)
     for run in result.runs:
-        assert "net5" not in (result.path / "tables/net0.md").read_text("utf-8")
+        assert "| net5 " not in (result.path / "tables/net0.md").read_text("utf-8")
         dpo.evaluate(run, create_zoo(5))
-    assert "net5" in (result.path / "tables/net0.md").read_text("utf-8")
+    assert "| net5 " in (result.path / "tables/net0.md").read_text("utf-8")
 
 
 def test_damaged_index_of_a_benchmark_is_written_again(run_benchmark):
