@@ -15,8 +15,8 @@ from dpo_lightning.engine.attack_run import get_run_config
 from dpo_lightning.engine.trainer import suppress_lightning_output
 from dpo_lightning.exceptions import InputError, RemoteRankError
 from dpo_lightning.files import format_yaml
-from dpo_lightning.options.parser import get_command_parser, select_limits
-from dpo_lightning.reporting.gate import LIMIT_NAMES, evaluate_gate
+from dpo_lightning.options.parser import get_command_parser
+from dpo_lightning.reporting.gate import LIMIT_NAMES, evaluate_gate, select_limits
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.benchmark_index import is_benchmark_directory
 from dpo_lightning.runs.config import to_serializable

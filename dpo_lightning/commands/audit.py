@@ -30,8 +30,8 @@ from dpo_lightning.files import write_csv, write_json
 from dpo_lightning.metrics.visibility import load_lpips_network
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.options.config_file import read_configs
-from dpo_lightning.options.parser import get_command_parser, select_limits
-from dpo_lightning.reporting.gate import validate_limits
+from dpo_lightning.options.parser import get_command_parser
+from dpo_lightning.reporting.gate import select_limits, validate_limits
 from dpo_lightning.reporting.run import Run
 from dpo_lightning.runs.config import drop_default_options, hash_config, to_serializable
 from dpo_lightning.runs.directory import get_default_directory

@@ -5,10 +5,8 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from dpo_lightning.core.copies import CopyBatch
@@ -17,6 +15,7 @@ from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.losses import CleanBatch, Loss, ModelRunner
 from dpo_lightning.core.transforms.crop import Crop
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.image_io import IMAGE_SUFFIXES, crop_and_resize, read_image
 
 REFERENCE_NOISE = 0.01
 """The relative length of the noise on a clean embedding. Without it, the cosine has no gradient at the clean image."""
@@ -53,9 +52,11 @@ class Embedding(Loss):
         """Return the target files by image ID. A single file has an empty ID."""
         if not (path := Path(str(self.target_image))).is_dir():
             return {"": path}
-        return {
-            file.stem: file for file in sorted(path.iterdir()) if file.suffix.lower() in Image.registered_extensions()
-        }
+        files: dict[str, Path] = {}
+        for file in sorted(path.iterdir()):
+            if file.suffix.lower() in IMAGE_SUFFIXES and (first := files.setdefault(file.stem, file)) != file:
+                raise InputError(f"Embedding's target_image {path} has both {first.name} and {file.name}. Remove one.")
+        return files
 
     @property
     def checksum(self) -> str | None:
@@ -72,10 +73,7 @@ class Embedding(Loss):
             is_padding = copy.image not in files and copy.image not in copy.pool.sorted_ids and bool(targets)
             if not (file := files.get(copy.image) or files.get("")) and not is_padding:
                 raise InputError(f"Embedding's target_image {self.target_image} has no file such as {copy.image}.png.")
-            try:
-                targets.append(_read_image(file, copies.size) if file else targets[-1])
-            except OSError as error:
-                raise InputError(f"Embedding cannot read the target_image {file}: {error}") from error
+            targets.append(crop_and_resize(read_image(file), list(copies.size)) / 255 if file else targets[-1])
         return torch.stack(targets)
 
     def compute_reference(self, batch: CleanBatch) -> Tensor:
@@ -103,12 +101,3 @@ class Embedding(Loss):
     def compute_loss(self, output: ModelOutput, goal: Goal, reference: Tensor) -> Tensor:
         cosines = (F.normalize(output.logits) * output.features[0]).sum(1)
         return cosines if self.target_image else -cosines
-
-
-def _read_image(path: Path, size: tuple[int, int]) -> Tensor:
-    """Read an image upright, cropped centrally to `size`, as (3, height, width) in [0, 1]."""
-    with Image.open(path) as image:
-        if image.mode.startswith(("I", "F")):
-            raise OSError("it has more than 8 bits per sample. Save it with 8.")
-        pixels = np.array(ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), size[::-1]))
-    return torch.from_numpy(pixels).permute(2, 0, 1) / 255

@@ -1,1 +1,1 @@
-"""Discovery, decoding and labelling of input images."""
+"""Discovery, loading and labelling of input images."""

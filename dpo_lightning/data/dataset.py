@@ -21,11 +21,11 @@ from torch import Tensor
 
 from dpo_lightning.core.pixels import hash_image
 from dpo_lightning.data.holdout import TuningRecord
-from dpo_lightning.data.image_io import crop_and_resize, open_image, read_image
-from dpo_lightning.data.size import Size, get_shape
 from dpo_lightning.data.sources import ImageEntry
 from dpo_lightning.exceptions import InputError, format_bullet_list
 from dpo_lightning.files import FORMULA_STARTS
+from dpo_lightning.images.image_io import crop_and_resize, open_image, read_image
+from dpo_lightning.images.size import Size, get_shape
 
 BUFFER_BYTES = 192 << 20
 """Limit of each in-memory image buffer: 1,337 images of 224 pixels."""

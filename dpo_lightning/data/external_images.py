@@ -7,9 +7,9 @@ from pathlib import Path
 from torch import Tensor
 
 from dpo_lightning.data.dataset import ImageSet, map_in_threads
-from dpo_lightning.data.image_io import read_image, to_tensor
 from dpo_lightning.data.sources import ImageEntry, list_images
 from dpo_lightning.exceptions import InputError, format_bullet_list, format_count
+from dpo_lightning.images.image_io import read_image, to_tensor
 
 MAX_LISTED_ERRORS = 20
 MAX_COMMON_EPSILON = 32

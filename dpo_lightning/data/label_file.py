@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dpo_lightning.data.class_map import ClassMap, read_text
-from dpo_lightning.data.image_io import IMAGE_SUFFIXES
 from dpo_lightning.exceptions import InputError, format_bullet_list
+from dpo_lightning.images.image_io import IMAGE_SUFFIXES
 
 COLUMN_NAMES = {
     "image": ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "name", "id"),

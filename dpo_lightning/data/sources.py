@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dpo_lightning.data.class_map import ClassMap, normalize_text
-from dpo_lightning.data.image_io import IMAGE_SUFFIXES
 from dpo_lightning.data.label_file import read_labels
 from dpo_lightning.data.nips17 import fetch_nips17
 from dpo_lightning.exceptions import InputError, format_bullet_list, format_count
+from dpo_lightning.images.image_io import IMAGE_SUFFIXES
 
 MANIFEST_FILENAME = "run.json"
 """File name of a run directory's manifest."""

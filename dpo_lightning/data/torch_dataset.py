@@ -11,12 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from dpo_lightning.core.pixels import to_uint8
-from dpo_lightning.data.bit_depth import scale_to_uint8
 from dpo_lightning.data.dataset import ImageSet, get_complete_column, infer_size
-from dpo_lightning.data.image_io import crop_and_resize, to_pil_image, to_upright_rgb
 from dpo_lightning.data.label_file import COLUMN_NAMES, normalize_name
-from dpo_lightning.data.size import Size
 from dpo_lightning.exceptions import InputError, format_error
+from dpo_lightning.images.bit_depth import scale_to_uint8
+from dpo_lightning.images.image_io import crop_and_resize, to_pil_image, to_upright_rgb
+from dpo_lightning.images.size import Size
 
 LABEL_KEY = re.compile(r"label|class|categor|target|truth|^(y|gt|cls)$")
 NON_LABEL_KEY = re.compile(r".*(id|idx|index|width|height|size)")

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.data.dataset import ImageSet, get_buffer_capacity, map_in_threads
-from dpo_lightning.data.image_io import write_png
 from dpo_lightning.engine.batches import get_probe_images, prefetch
 from dpo_lightning.engine.distributed import DistributedContext
 from dpo_lightning.engine.label_space import ZooPlan, check_clean_accuracy, create_head_notes
@@ -22,6 +21,7 @@ from dpo_lightning.engine.model_cache import ModelCache
 from dpo_lightning.engine.surrogate import Surrogate
 from dpo_lightning.engine.victims import Victims
 from dpo_lightning.files import write_yaml
+from dpo_lightning.images.image_io import write_png
 from dpo_lightning.models.fingerprint import is_same_model
 from dpo_lightning.models.spec import ModelSpec
 from dpo_lightning.models.zoo import ZooMember

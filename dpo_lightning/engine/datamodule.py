@@ -16,11 +16,11 @@ from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import ImageSet, infer_image_size, load_image_files
 from dpo_lightning.data.holdout import TuningRecord, select_tuning_ids
 from dpo_lightning.data.image_folder import resolve_directory_labels
-from dpo_lightning.data.size import Size, parse_size
 from dpo_lightning.data.sources import list_source
 from dpo_lightning.data.torch_dataset import load_dataset
 from dpo_lightning.engine.batches import BatchLoader, read_batch
 from dpo_lightning.exceptions import InputError, format_count, validate_integer
+from dpo_lightning.images.size import Size, parse_size
 
 MAX_SIZE = 4096
 MAX_BIT_DEPTH = 16

@@ -8,7 +8,6 @@ import torch
 
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.data.dataset import ImageSet, get_buffer_capacity
-from dpo_lightning.data.size import Size
 from dpo_lightning.engine.batches import ImageBatch, Prediction, convert_batch, join_batches
 from dpo_lightning.engine.label_space import list_chosen_victims, plan_zoo
 from dpo_lightning.engine.model_cache import ModelCache
@@ -16,6 +15,7 @@ from dpo_lightning.engine.progress import create_progress
 from dpo_lightning.engine.rates import ZooDescription, ZooRates
 from dpo_lightning.engine.victims import ImageBlock, Victims
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.size import Size
 from dpo_lightning.metrics.intervals import Rate
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.runs.journal import Journal

@@ -13,7 +13,6 @@ from dpo_lightning.core.attack import Attack
 from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pool import ResidentPool
 from dpo_lightning.core.pool_probe import reads_other_images
-from dpo_lightning.data.size import format_size, get_shape
 from dpo_lightning.engine.batches import BatchLoader, ImageBatch, Prediction, read_batch
 from dpo_lightning.engine.context import RunContext
 from dpo_lightning.engine.datamodule import ImageData
@@ -25,6 +24,7 @@ from dpo_lightning.engine.runner import PendingBatches
 from dpo_lightning.engine.surrogate import PlannedWork, Surrogate
 from dpo_lightning.engine.trainer import run_prediction_loop
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.size import format_size, get_shape
 from dpo_lightning.models.fingerprint import get_exact_metadata
 from dpo_lightning.models.zoo import Zoo
 from dpo_lightning.runs.config import get_attack_key, hash_config

@@ -7,10 +7,10 @@ from typing import Any
 import lightning.pytorch as pl
 
 from dpo_lightning.data.dataset import map_in_threads
-from dpo_lightning.data.image_io import read_image, to_tensor, write_png
 from dpo_lightning.data.sources import validate_output_directory
 from dpo_lightning.engine.batches import Prediction, should_overlap_io
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.image_io import read_image, to_tensor, write_png
 from dpo_lightning.runs.reader import get_image_path
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpo_lightning.data.size import Size, get_shape
+from dpo_lightning.images.size import Size, get_shape
 from dpo_lightning.models.outputs import OutputKind, convert_to_logits, extract_values, find_output_name, list_outputs
 
 ANY_BATCH_SIZE = (1, 2**31)

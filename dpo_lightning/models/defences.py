@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.core.rng import create_rng
-from dpo_lightning.data.image_io import to_pil_image, to_tensor
 from dpo_lightning.exceptions import InputError, format_error
+from dpo_lightning.images.image_io import to_pil_image, to_tensor
 from dpo_lightning.models.probes import sketch_tensor
 from dpo_lightning.models.seeding import seed_global_generators
 from dpo_lightning.models.source import fingerprint_source

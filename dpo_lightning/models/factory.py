@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import timm
 import torch
 
-from dpo_lightning.data.size import Size, parse_size
 from dpo_lightning.exceptions import InputError, format_error
+from dpo_lightning.images.size import Size, parse_size
 from dpo_lightning.models import exported, libraries, user_code
 from dpo_lightning.models.preprocessing import NetworkWithMetadata
 

@@ -17,9 +17,9 @@ from dpo_lightning.core.pixels import to_unit_range
 from dpo_lightning.data.class_map import ClassMap, get_imagenet_names
 from dpo_lightning.data.dataset import ImageSet, infer_image_size, load_image_files
 from dpo_lightning.data.labels import is_near_chance, validate_class_range
-from dpo_lightning.data.size import Size, get_shape
 from dpo_lightning.data.sources import list_source
 from dpo_lightning.exceptions import InputError, format_count
+from dpo_lightning.images.size import Size, get_shape
 from dpo_lightning.models.classifier import Classifier
 
 if TYPE_CHECKING:

@@ -22,9 +22,9 @@ from timm.data.transforms_factory import create_transform
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from dpo_lightning.data.size import get_shape
 from dpo_lightning.downloads import get_cache_directory
 from dpo_lightning.exceptions import InputError, format_error
+from dpo_lightning.images.size import get_shape
 from dpo_lightning.models.checkpoint import Checkpoint
 from dpo_lightning.models.encoders import ImageTower, encode_texts, is_declared_encoder
 from dpo_lightning.models.preprocessing import NetworkWithMetadata, measure_preprocessing

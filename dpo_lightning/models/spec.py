@@ -11,8 +11,8 @@ from torch import nn
 
 from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import ImageSet
-from dpo_lightning.data.size import format_size, parse_size
 from dpo_lightning.exceptions import InputError, validate_integer
+from dpo_lightning.images.size import format_size, parse_size
 from dpo_lightning.models.class_groups import parse_class_map
 from dpo_lightning.models.classifier import CHANNEL_ORDERS
 from dpo_lightning.models.defences import Defence

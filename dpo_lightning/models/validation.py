@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dpo_lightning.data.dataset import ImageSet
-from dpo_lightning.data.size import format_size, parse_size
 from dpo_lightning.exceptions import InputError, format_error
+from dpo_lightning.images.size import format_size, parse_size
 from dpo_lightning.models.class_groups import ClassGroups
 from dpo_lightning.models.classifier import ANY_BATCH_SIZE, Classifier, VictimClassifier
 from dpo_lightning.models.encoders import is_declared_encoder, is_probable_embedding, remove_output_layer

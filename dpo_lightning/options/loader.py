@@ -6,7 +6,8 @@ from typing import Any
 
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.options.commands import COMMANDS
-from dpo_lightning.options.parser import SECTIONS, get_command_parser, select_limits
+from dpo_lightning.options.parser import SECTIONS, get_command_parser
+from dpo_lightning.reporting.gate import select_limits
 
 
 class Config(Mapping[str, Any]):

@@ -33,7 +33,7 @@ from dpo_lightning.options.conversion import (
 )
 from dpo_lightning.options.presets import apply_preset
 from dpo_lightning.options.registry import REGISTRY
-from dpo_lightning.reporting.gate import LIMIT_NAMES, validate_limits
+from dpo_lightning.reporting.gate import LIMIT_NAMES, select_limits, validate_limits
 
 SECTIONS: dict[str, type] = {"model": TransferAttack, "data": ImageData, "zoo": Zoo, "trainer": Trainer}
 COMMON_PARAMETERS = {*SECTIONS, "seed", "run", "output", "overwrite", "config", *LIMIT_NAMES}
@@ -226,11 +226,6 @@ class CommandParser:
         if values.get("preset") is not None and "model" not in objects:
             apply_preset(arguments["model"], values["preset"], options.preset_overrides)
         return arguments | objects, parsed
-
-
-def select_limits(values: Mapping[str, Any]) -> dict[str, float]:
-    """Return the gate's limits that are set in the parsed `values`."""
-    return {name: values[name] for name in LIMIT_NAMES if values.get(name) is not None}
 
 
 def _create_section(section: str, values: Mapping[str, Any]) -> Any:

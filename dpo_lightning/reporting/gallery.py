@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dpo_lightning.data.image_io import read_image, to_pil_image
 from dpo_lightning.exceptions import format_count
+from dpo_lightning.images.image_io import read_image, to_pil_image
 from dpo_lightning.reporting.results import Results, format_class
 from dpo_lightning.reporting.tables import Table
 from dpo_lightning.runs.reader import read_saved_image

@@ -2,9 +2,9 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -80,6 +80,11 @@ class _Failure(NamedTuple):
     message: str
     outcome: Outcome = "inconclusive"
     required_images: int | None = None
+
+
+def select_limits(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return the gate's limits that are set in `values`."""
+    return {name: values[name] for name in LIMIT_NAMES if values.get(name) is not None}
 
 
 def validate_limits(max_success_rate: object, min_clean_accuracy: object = None) -> None:

@@ -21,7 +21,7 @@ from dpo_lightning.reporting.comparison import Comparison, Series
 from dpo_lightning.reporting.export import TABLE_SUFFIXES, export_table, replace_files
 from dpo_lightning.reporting.formatting import Summary, get_effect_name
 from dpo_lightning.reporting.gallery import Gallery, encode_figure
-from dpo_lightning.reporting.gate import LIMIT_NAMES, evaluate_gate
+from dpo_lightning.reporting.gate import evaluate_gate, select_limits
 from dpo_lightning.reporting.overview import create_overview, list_limits
 from dpo_lightning.reporting.parameters import create_parameters_table
 from dpo_lightning.reporting.redaction import PathRedactor
@@ -257,8 +257,8 @@ def report(
     paths = [Path(run.path if isinstance(run, Run | Benchmark) else run).expanduser() for run in runs]
     if not paths:
         raise InputError("report requires at least one run.")
-    pairs = zip(LIMIT_NAMES, (max_success_rate, min_clean_accuracy), strict=True)
-    limits, default = {name: value for name, value in pairs if value is not None}, paths[0]
+    limits = select_limits({"max_success_rate": max_success_rate, "min_clean_accuracy": min_clean_accuracy})
+    default = paths[0]
     if len(paths) > 1:
         default = default.resolve().with_name(f"comparison-{hash_config([str(path.resolve()) for path in paths])[:8]}")
     page_path = Path(default if output is None else output).expanduser()

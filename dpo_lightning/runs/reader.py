@@ -14,10 +14,10 @@ from dpo_lightning.core.goal import Goal
 from dpo_lightning.core.pixels import hash_image
 from dpo_lightning.data.dataset import ImageSet
 from dpo_lightning.data.holdout import TuningRecord
-from dpo_lightning.data.image_io import read_image, to_tensor
 from dpo_lightning.data.sources import MANIFEST_FILENAME
 from dpo_lightning.exceptions import InputError
 from dpo_lightning.files import read_csv
+from dpo_lightning.images.image_io import read_image, to_tensor
 from dpo_lightning.runs import edits
 from dpo_lightning.runs.config import relocate_paths
 from dpo_lightning.runs.journal import Journal, Records, read_records

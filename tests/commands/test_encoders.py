@@ -4,11 +4,13 @@ import shutil
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
 from cli_utils import list_journal_attacks, read_results
+from PIL import Image
 from torch import nn
 
 import dpo_lightning as dpo
@@ -136,6 +138,29 @@ def test_embedding_loss_of_ensemble_follows_mean_cosine():
     sum(F.cosine_similarity(network(images), network(target)).sum() for network in networks).backward()
     attack = dpo.TransferAttack(specs, None, steps=1, loss=dpo.Embedding("photos/images/p00003.png"))
     assert ((attack(images.detach()) - images).sign() == images.grad.sign()).float().mean() > 0.99
+
+
+def test_embedding_target_is_decoded_like_data():
+    color, alpha = PIXELS[3].permute(1, 2, 0).numpy(), np.zeros((16, 16), np.uint8)
+    alpha[:8] = 255
+    Image.fromarray(np.dstack([color, alpha])).save("transparent.png")
+    Image.fromarray(np.where(alpha[..., None], color, 255)).save("white.png")
+    Image.fromarray(color[..., 0].astype(np.uint16) * 257).save("grey16.png")
+    Image.fromarray(color[..., 0]).save("grey8.png")
+    transparent, white, grey16, grey8 = (
+        dpo.TransferAttack(tiny.Net(0, 20), None, steps=1, loss=dpo.Embedding(f"{name}.png"))(PIXELS[:2] / 255)
+        for name in ("transparent", "white", "grey16", "grey8")
+    )
+    assert torch.equal(transparent, white)
+    assert torch.equal(grey16, grey8)
+    assert not torch.equal(white, grey8)
+
+
+def test_embedding_refuses_two_targets_for_one_image():
+    shutil.copytree("references/images", "targets")
+    Image.open("targets/p00001.png").save("targets/p00000.JPG")
+    with pytest.raises(InputError, match="has both p00000.JPG and p00000.png"):
+        run_predict(surrogate=create_encoder_spec(0), limit=1, loss=dpo.Embedding("targets"))
 
 
 @pytest.mark.parametrize("crops", [0, 3])

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from dpo_lightning.data.image_io import crop_and_resize, to_tensor
-from dpo_lightning.data.size import parse_size
 from dpo_lightning.data.torch_dataset import load_dataset
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.image_io import crop_and_resize, to_tensor
+from dpo_lightning.images.size import parse_size
 
 PIXELS, LABELS = tiny.create_images(4)
 

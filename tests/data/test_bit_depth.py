@@ -7,10 +7,10 @@ from PIL import Image
 
 from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import load_image_files
-from dpo_lightning.data.image_io import read_image
 from dpo_lightning.data.sources import list_source
 from dpo_lightning.data.torch_dataset import load_dataset
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.image_io import read_image
 
 
 def write_png16(path, samples, has_alpha=False):

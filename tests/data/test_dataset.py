@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import create_image_ids, infer_image_size, load_image_files
-from dpo_lightning.data.image_io import crop_and_resize, read_image, to_pil_image, to_tensor, write_png
 from dpo_lightning.data.sources import list_source
 from dpo_lightning.data.torch_dataset import load_dataset
 from dpo_lightning.engine.datamodule import ImageData
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.image_io import crop_and_resize, read_image, to_pil_image, to_tensor, write_png
 
 PILLOW_DEFAULT_LIMIT = 1024**3 // 4 // 3
 ORANGE, WHITE = (200, 100, 50), (255, 255, 255)
@@ -133,7 +133,7 @@ def test_read_image_rejects_oversized_file_without_decoding(tmp_path, monkeypatc
 
 @pytest.mark.filterwarnings("error")
 def test_read_image_accepts_200_megapixels_and_restores_pillow_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpo_lightning.data.image_io.to_upright_rgb", lambda image, bit_depth: image.size)
+    monkeypatch.setattr("dpo_lightning.images.image_io.to_upright_rgb", lambda image, bit_depth: image.size)
     assert read_image(write_png_header(tmp_path / "phone.png", 16320, 12240)) == (16320, 12240)
     assert Image.MAX_IMAGE_PIXELS == PILLOW_DEFAULT_LIMIT
 

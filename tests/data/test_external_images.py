@@ -8,9 +8,9 @@ from dpo_lightning.core.pixels import parse_epsilon_levels
 from dpo_lightning.data.class_map import ClassMap
 from dpo_lightning.data.dataset import load_image_files
 from dpo_lightning.data.external_images import match_external_images
-from dpo_lightning.data.image_io import read_image, to_pil_image, to_tensor, write_png
 from dpo_lightning.data.sources import SAMPLE_DIRECTORY, list_source
 from dpo_lightning.exceptions import InputError
+from dpo_lightning.images.image_io import read_image, to_pil_image, to_tensor, write_png
 
 SIZE = 96
 FILENAMES = ("chelsea.png", "coffee.png", "rocket.jpg")

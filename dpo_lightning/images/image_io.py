@@ -11,10 +11,10 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from dpo_lightning.data.bit_depth import reduce_bit_depth
-from dpo_lightning.data.size import Size, get_shape
 from dpo_lightning.exceptions import InputError, format_error
 from dpo_lightning.files import open_atomic_path
+from dpo_lightning.images.bit_depth import reduce_bit_depth
+from dpo_lightning.images.size import Size, get_shape
 
 MAX_PIXELS = 400_000_000
 """Twice the resolution of a 200-megapixel phone camera, which exceeds Pillow's default limit."""

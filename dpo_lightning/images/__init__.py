@@ -1,0 +1,1 @@
+"""Sizes, decoding and encoding of single images."""
