@@ -23,7 +23,7 @@ CONFIGS = {
     "ghost": "Ghost", "linbp": "LinBP", "logit": "Logit", "logit_margin": "Logit margin", "fast_r50": "Fast",
     "quick_r50": "Quick", "strong_r50": "Strong", "targeted_r50": "Targeted", "mix": "Mix",
     "quick_vit_s16": "Quick (ViT)", "quick_r50_vit_s16": "Quick (CNN and ViT)", "quick_swin_t": "Quick (Swin)",
-    "fast_swin_t": "Fast (Swin)", "strong_swin_t": "Strong (Swin)",
+    "fast_swin_t": "Fast (Swin)", "strong_swin_t": "Strong (Swin)", "targeted_swin_t": "Targeted (Swin)",
     "m_attack": "M-Attack",
 }  # fmt: skip
 DEFENCES = {

@@ -20,6 +20,7 @@ PRESETS = {
     "quick_swin_t": (20, ["timm_swin"]),
     "fast_swin_t": (50, ["timm_swin"]),
     "strong_swin_t": (200, ["timm_swin"]),
+    "targeted_swin_t": (200, ["timm_swin"]),
     "mix": (50, ["timm_vit"]),
 }
 
