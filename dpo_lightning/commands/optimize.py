@@ -148,10 +148,14 @@ def _run_search(
             phase.bar.update(max(0, expected_progress - phase.bar.n))
             return list(map(_convert_scores, tables))
 
+        def is_selected(point: Point) -> bool:
+            key = get_attack_key(apply_point(base, point))
+            return any(context.store.has_attack(key, image_id) for image_id in context.store.get_goal().ids)
+
         # Shuffle by ID and seed, so that the order of the files and classes cannot bias a search.
         order = sorted(context.indices, key=lambda i: create_rng(base.seed, context.images.ids[i], "order").random())
         trial_cache = TrialCache(score_jobs, order)
-        return searcher(trial_cache, context.distributed.run_on_rank_zero), trial_cache
+        return searcher(trial_cache, context.distributed.run_on_rank_zero, is_selected), trial_cache
 
 
 def _summarize_effects(axes: Sequence[Axis], trial_cache: TrialCache, best: Point) -> dict[str, ParameterEffect]:

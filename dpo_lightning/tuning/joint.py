@@ -85,6 +85,17 @@ def _find_maximum(surface: Surface, rng: np.random.Generator, start: Indices) ->
     return points[(basis.compute_features(points) @ surface.weights).argmax()]
 
 
+def _select_winner(
+    axes: Sequence[Axis], cache: TrialCache, start: Indices, seed: int, is_selected: Callable[[Point], bool]
+) -> Point:
+    """Return the surface's maximum if it leads `start` by more than one standard error, and otherwise `start`."""
+    surface = _fit_surface(axes, cache)
+    maximum = tuple(_find_maximum(surface, create_rng(seed, "joint", "maximum"), start))
+    contrast = np.subtract(*surface.basis.compute_features(np.array([maximum, start])))
+    has_lead = contrast @ surface.weights > np.linalg.norm(surface.factor @ contrast)
+    return _get_point(axes, maximum if has_lead or is_selected(_get_point(axes, maximum)) else start)
+
+
 def _assign_candidates(
     candidates: Sequence[Indices], tried: dict[int, set[Indices]], sizes: Sequence[int], rng: np.random.Generator
 ) -> dict[int, Indices]:
@@ -135,17 +146,19 @@ def run_joint_search(
     plan: JointPlan,
     seed: int,
     run_once: Callable[[Callable[[], Any]], Any],
+    is_selected: Callable[[Point], bool],
 ) -> Point:
     """Search all `axes` together, and return the maximum of the fitted surface.
 
     Args:
         axes: The parameters.
-        start: The point to return if all candidates have equal scores.
+        start: The grid point nearest to it is returned, unless the maximum leads that by one standard error.
         cache: An empty cache, which receives the trials.
         plan: The numbers of passes and images.
         seed: With the scores, it determines the candidates and their images.
         run_once: Calls a function in one process, and returns its result in all. Rounding then cannot make the
             processes disagree.
+        is_selected: Whether the run already has a point's results. Such a maximum stays the winner without a lead.
     """
     initial_count = max(2, round(INITIAL_FRACTION * plan.pass_count))
     adaptive_rounds = np.array_split(np.arange(plan.pass_count - initial_count), MAX_ROUNDS)
@@ -153,8 +166,7 @@ def run_joint_search(
     for number, pass_count in enumerate(filter(None, [initial_count, *map(len, adaptive_rounds)])):
         rng = create_rng(seed, "joint", number)
         cache.add_jobs(run_once(partial(_propose_jobs, axes, cache, plan, pass_count, fallback, rng)), names)
-    rng = create_rng(seed, "joint", "maximum")
-    return _get_point(axes, run_once(lambda: tuple(_find_maximum(_fit_surface(axes, cache), rng, fallback))))
+    return run_once(partial(_select_winner, axes, cache, fallback, seed, is_selected))
 
 
 def find_nearest_index(axis: Axis, value: Any) -> int:

@@ -103,11 +103,16 @@ class Search:
             budgets = minimum + surplus.astype(int)
         return budgets.tolist()
 
-    def __call__(self, cache: TrialCache, run_once: Callable[[Callable[[], Any]], Any] = operator.call) -> Point:
+    def __call__(
+        self,
+        cache: TrialCache,
+        run_once: Callable[[Callable[[], Any]], Any] = operator.call,
+        is_selected: Callable[[Point], bool] = lambda point: False,
+    ) -> Point:
         """Run the search, record every trial in `cache`, and return the best point. See `run_joint_search`."""
         if self.method == "joint":
             plan = self._create_joint_plan(len(cache.order))
-            return run_joint_search(self.axes, self.start, cache, plan, self.seed, run_once)
+            return run_joint_search(self.axes, self.start, cache, plan, self.seed, run_once, is_selected)
         image_count = self.count_usable_images(len(cache.order))
         # Algorithm 1 holds the later parameters at their lower bounds.
         point = {axis.name: axis.values[0] for axis in self.axes} if self.method == "bisect" else dict(self.start)

@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import yaml
@@ -13,6 +15,7 @@ import dpo_lightning as dpo
 from dpo_lightning.cli.lightning_cli import AttackCLI
 from dpo_lightning.data.holdout import TuningRecord, select_tuning_ids
 from dpo_lightning.files import write_yaml
+from dpo_lightning.tuning import joint
 
 SEARCH = ["--search=grid", "--space.amplitude=[0.2,0.3]"]
 IDS = {f"p{index:05d}" for index in range(20)}
@@ -77,6 +80,19 @@ def test_optimize_after_interruption_resumes_or_overwrites_without_stale_files(c
     cli(*arguments, "--output=replaced", "--overwrite", "--holdout=0.7")
     assert len(list_journal_attacks("resumed")) == 2 * 12
     assert not list(tmp_path.glob("*/candidates"))
+
+
+def test_repeated_joint_search_keeps_stored_winner_that_has_no_lead(cli, tmp_path, monkeypatch):
+    options = ["--tune=step_size", "--space.step_size=[0.001,0.1]", "--model.step_size=0.001"]
+    arguments = ["optimize", write_config(tmp_path), *options]
+    cli(*arguments, "--output=run")
+    attacks, fit_surface = list_journal_attacks("run"), joint._fit_surface
+    monkeypatch.setattr(joint, "_fit_surface", lambda *items: replace(fit_surface(*items), factor=np.full((1, 1), 1e9)))
+    winner = dpo.Run("run").best
+    cli(*arguments, "--output=run")
+    cli(*arguments, "--output=new")
+    assert (dpo.Run("run").best, list_journal_attacks("run")) == (winner, attacks)
+    assert dpo.Run("new").best == {"step_size": 0.001} != winner
 
 
 def test_optimize_with_other_held_out_pixels_gives_same_trials(tmp_path):

@@ -89,6 +89,15 @@ def test_joint_search_with_equal_scores_returns_values_nearest_to_start():
     )
 
 
+def test_joint_search_on_few_images_rarely_leaves_the_best_start():
+    def count_changes(compute_margin):
+        winners = (run_search(create_axes(9, 8), compute_margin, seed, image_count=4)[0] for seed in range(30))
+        return sum(any(winner.values()) for winner in winners)
+
+    assert count_changes(lambda x, y: -(x + y) / 2) <= 4
+    assert count_changes(lambda x, y: 4 * (x + y) - 4) >= 28
+
+
 def test_effect_intervals_cover_the_true_differences_and_separate_relevant_parameters():
     axes, covered, significant = create_axes(6, 6), [], []
     for seed in range(20):
