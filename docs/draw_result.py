@@ -1,7 +1,7 @@
 """Draw the README's image from a finished run.
 
-dpo-lightning predict --config bsr_r50.yaml --output runs/bsr
-python docs/draw_result.py runs/bsr
+dpo-lightning predict --config quick_swin_t.yaml --output runs/first
+python docs/draw_result.py runs/first
 """
 
 import sys

@@ -14,7 +14,7 @@ def _create_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "dpo-lightning",
         description="Measure how well image classifiers stand up to transfer, white-box and query attacks.",
-        epilog="Start with `dpo-lightning predict --config bsr_r50.yaml`. Each command accepts --help.",
+        epilog="Start with `dpo-lightning predict --config quick_swin_t.yaml`. Each command accepts --help.",
     )
     parser.add_argument("--version", action="version", version=dpo_lightning.__version__)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
