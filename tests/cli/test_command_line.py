@@ -87,7 +87,7 @@ def test_predict_with_bundled_config_uses_its_transform_and_cost(cli, tmp_path, 
         "surrogate": [tiny.create_spec(0), tiny.create_spec(5)] if "ens" in name else tiny.create_spec(0),
         "steps": 1,
     }
-    if name.startswith(("quick", "fast", "strong")):  # The refinements need residual sums and downsampling.
+    if name.startswith(("quick", "fast", "strong", "targeted_swin")):  # Their refinements need a residual network.
         resnets = [tiny.create_spec(seed, model="core_utils:create_resnet", size=32) for seed in (0, 5)]
         config["model"]["surrogate"] = resnets if "r50_vit" in name else resnets[0]
     if name.startswith("stm"):
