@@ -17,6 +17,7 @@ from dpo_lightning.options.config_file import is_null, read_configs
 from dpo_lightning.options.config_merge import flatten_sections
 from dpo_lightning.options.loader import Config
 from dpo_lightning.options.parser import get_command_parser
+from dpo_lightning.reporting.gate import LIMIT_NAMES
 from dpo_lightning.reporting.table_options import TableOptions
 from dpo_lightning.runs.config import find_differences, to_serializable
 
@@ -147,7 +148,7 @@ def create_plan(
     parser = get_command_parser("benchmark")
     configs = [_flatten_config(config) for source in sources for config in _read_source(source)]
     options = parser.merge_sources(configs)
-    own_names = [*parser.own_names, "output", "max_success_rate", "min_clean_accuracy"]
+    own_names = [*parser.own_names, "output", *LIMIT_NAMES]
     # The items of the first two are converted later, as options of each attack.
     attacks, surrogates = (_to_list(options.values.pop(name, None), name) for name in ("attacks", "surrogates"))
     own = parser.parse_values({name: value for name, value in options.values.items() if name in own_names})
